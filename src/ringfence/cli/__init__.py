@@ -1,0 +1,11 @@
+"""The `ringfence` command."""
+
+import click
+
+__all__ = ["main"]
+
+
+@click.group()
+@click.version_option(package_name="ringfence")
+def main() -> None:
+    """Run many AI agent loops at once, each with its own state."""

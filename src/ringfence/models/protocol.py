@@ -1,0 +1,85 @@
+"""What the loop asks of a model, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from ringfence.models.messages import Message
+
+if TYPE_CHECKING:
+    from ringfence.tools import Tool
+
+Emit: TypeAlias = Callable[[Literal["text", "reasoning"], str], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSettings:
+    """How a model answers. Give it to a model or to an agent; a field that the agent sets wins.
+
+    Attributes:
+        temperature: The sampling temperature.
+        max_tokens: The most tokens in one reply.
+        tool_choice: `auto`, `none`, `required`, or a tool's name. The last two bind only the
+            first turn after a prompt, or the model could never answer.
+        extra_body: More fields for the request body, such as `top_p` or `thinking`.
+        extra_headers: More HTTP headers.
+    """
+
+    temperature: float | None = None
+    max_tokens: int | None = None
+    tool_choice: str | None = None
+    extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
+    extra_headers: Mapping[str, str] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRequest:
+    """One turn's input.
+
+    Attributes:
+        instructions: The system prompt.
+        messages: The history, oldest first.
+        tools: What the model may call in this turn.
+        settings: The agent's settings, if it has any.
+        deadline: When the run ends, on the `time.monotonic()` clock.
+        emit: Await it with each piece of text or reasoning as it arrives. It is `None` when
+            nobody is watching. A model that ignores it has its whole text shown at the end.
+        model: The model that is being asked.
+    """
+
+    instructions: str = ""
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    settings: ModelSettings | None = None
+    deadline: float | None = None
+    emit: Emit | None = field(default=None, repr=False)
+    model: Model | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReply:
+    """One turn's output.
+
+    Attributes:
+        message: The assistant's message.
+        input_tokens: Every token of the prompt, cached ones included.
+        output_tokens: Every token of the reply, reasoning included.
+        cached_tokens: The part of the prompt that the provider read from its cache.
+        truncated: The reply was cut off by a token limit.
+    """
+
+    message: Message
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    truncated: bool = False
+
+
+class Model(Protocol):
+    """Anything that can take a turn. One instance serves many runs at once."""
+
+    async def respond(self, request: ModelRequest) -> ModelReply:
+        """Answer the request, or raise `ModelError`."""
+        ...
