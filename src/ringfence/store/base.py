@@ -183,13 +183,13 @@ def _key(key: object) -> str:
 def _checked(owner: str, write: Write) -> Write:
     if not isinstance(write, Write):
         raise UsageError("Each change must be a Write. For a list, use write(owner, *writes).")
-    kind, id, data, version = write.kind, write.id, write.data, write.version
-    if not (isinstance(kind, str) and isinstance(id, str) and kind and id):
+    kind, key, data, version = write.kind, write.id, write.data, write.version
+    if not (isinstance(kind, str) and isinstance(key, str) and kind and key):
         raise UsageError("A Write needs a kind and an id. Give both as text that is not empty.")
-    if len(encode(owner + kind + id)) > MAX_KEY_BYTES:
+    if len(encode(owner + kind + key)) > MAX_KEY_BYTES:
         raise LimitError(f"Owner, kind and id are over {MAX_KEY_BYTES} bytes in all. Shorten them.")
     if version is not None and (type(version) is not int or not 0 <= version < 2**63):
         raise UsageError(f"A version cannot be {version!r:.40}. Give the one that you read, or 0.")
     if data is not None and type(data) is not dict and not isinstance(data, Mapping):
         raise UsageError("A record's data must be a JSON object. Wrap it: {'value': ...}.")
-    return Write(kind, id, copy_json(data), version)
+    return Write(kind, key, copy_json(data), version)

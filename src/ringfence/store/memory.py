@@ -31,9 +31,9 @@ class MemoryStore(Store):
             ids = self._ids.get((owner, kind), [])
             first = bisect_left(ids, start)
             page = [
-                self._records[owner, kind, id]
-                for id in ids[first : first + limit]
-                if id.startswith(prefix)
+                self._records[owner, kind, name]
+                for name in ids[first : first + limit]
+                if name.startswith(prefix)
             ]
         return [Record(record.id, record.version, copy_json(record.data)) for record in page]
 
