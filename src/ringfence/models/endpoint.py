@@ -1,0 +1,63 @@
+"""Where a model's requests go, and which key and headers may go with them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import SplitResult, urlsplit
+
+from ringfence.errors import UsageError
+
+
+def locate(
+    prefix: str, default: str, base_url: str | None, api_key: str | None
+) -> tuple[SplitResult, str]:
+    """The address and the key, from the arguments or else from `PREFIX_*` variables."""
+    usual = os.environ.get(f"{prefix}_BASE_URL") or default
+    url = _parse(usual if base_url is None else base_url)
+    if api_key is None:
+        # A base_url may be a tenant's own server, which must not get the operator's key.
+        same = base_url is None or base_url.strip().rstrip("/") == usual.strip().rstrip("/")
+        api_key = os.environ.get(f"{prefix}_API_KEY", "") if same else ""
+    if not isinstance(api_key, str) or not re.fullmatch(r"[ -~]*", api_key := api_key.strip()):
+        raise UsageError("The API key must be one line of ASCII text. Copy it again.")
+    if not api_key and url.hostname == urlsplit(default).hostname:
+        raise UsageError(f"{url.hostname} needs a key. Set {prefix}_API_KEY, or pass api_key=.")
+    return url, api_key
+
+
+def _parse(text: str) -> SplitResult:
+    url = None
+    with suppress(ValueError):
+        if isinstance(text, str) and re.fullmatch(r"[^\s\\\x00-\x1f]+", text.strip()):
+            parts = urlsplit(text.strip())
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                parts.hostname.encode("idna")
+                url = parts
+    # The text is not quoted, since it may hold a password, or be a key in the wrong place.
+    if url is None:
+        raise UsageError("The base URL is not valid. Write it like http://localhost:8000/v1.")
+    if "@" in url.netloc:
+        raise UsageError(
+            "The base URL holds a user or a password. Pass api_key=, or put an Authorization "
+            "header in ModelSettings(extra_headers=)."
+        )
+    return url._replace(path=url.path.rstrip("/"), fragment="")
+
+
+def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+    """A user's headers, in lower case so that they replace ours."""
+    for name, value in (headers or {}).items():
+        if not (
+            isinstance(name, str)
+            and isinstance(value, str)
+            and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
+            and value.isprintable()
+        ):
+            raise UsageError(
+                "extra_headers holds a header that is not valid. Use a plain name, and one line "
+                "of text as its value."
+            )
+    return {name.lower(): value for name, value in (headers or {}).items()}

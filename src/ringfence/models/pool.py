@@ -1,0 +1,222 @@
+"""Connection pools, one for each event loop. Only this module loads aiohttp."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import os
+import ssl
+import types
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+from ringfence.errors import UsageError
+from ringfence.models.failures import Failure
+
+T = TypeVar("T")
+
+
+class Pools:
+    """One model's connections to one endpoint.
+
+    The table needs no lock, which a finalizer could not safely take: each step on it is atomic,
+    and only a loop's own thread adds that loop's entry.
+    """
+
+    def __init__(self, url: str, connect_timeout: float) -> None:
+        self.url = URL(url)
+        self.proxy = find_proxy(self.url)
+        self._tls = _trust() if self.url.scheme == "https" else True
+        self._timeout = aiohttp.ClientTimeout(total=None, connect=connect_timeout)
+        self._table: dict[asyncio.AbstractEventLoop, Pool] = {}
+        weakref.finalize(self, _retire_all, self._table).atexit = False
+
+    def current(self) -> Pool:
+        """The running loop's pool."""
+        loop = asyncio.get_running_loop()
+        pool = self._table.get(loop)
+        if pool is None:
+            for other, stale in self._table.copy().items():
+                if other.is_closed():  # It was closed by hand, without its usual shutdown.
+                    stale.retire()
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, ssl=self._tls, resolver=aiohttp.ThreadedResolver()
+                ),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=self._timeout,
+                proxy=self.proxy,
+                middlewares=(_send_apart,),
+            )
+            pool = self._table[loop] = Pool(session, loop, self._table)
+        return pool
+
+    async def wait(self, awaitable: Awaitable[T], patience: float) -> T:
+        """Wait for the server. Only this counts as idle time: a slow watcher does not."""
+        try:
+            async with asyncio.timeout(patience):
+                return await awaitable
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            cause, fix, retry = _diagnose(error)
+            raise Failure(cause, fix, retry=retry, said=error) from None
+
+    async def read(self, response: aiohttp.ClientResponse, patience: float) -> bytes:
+        """The next bytes of a body, or `b""` at its end."""
+        content = response.content
+        if content.is_eof() and not content.exception():  # It is all here, so spare the timer.
+            return Context().run(content.read_nowait)
+        return await self.wait(_apart(content.readany()), patience)
+
+    async def aclose(self) -> None:
+        """Close every loop's pool, each once its requests have ended."""
+        _retire_all(self._table)
+        for _ in range(2):  # One step of the loop closes the pool, and the next its sockets.
+            await asyncio.sleep(0)
+
+
+class Pool:
+    """One loop's session. `with pool as session` keeps it open for a request."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        loop: asyncio.AbstractEventLoop,
+        table: dict[asyncio.AbstractEventLoop, Pool],
+    ) -> None:
+        self._session, self._loop, self._table = session, loop, table
+        self._users = 0
+        self._retired = False
+        # A loop closes its started async generators as it shuts down. That is its only such hook.
+        self._watch = self._until_shutdown()
+        _step(self._watch.asend(None))
+
+    def __enter__(self) -> aiohttp.ClientSession:
+        self._users += 1
+        return self._session
+
+    def __exit__(self, *exc: object) -> None:
+        self._users -= 1
+        if self._retired:
+            self.retire()
+
+    def retire(self) -> None:
+        """Take no more requests, and close after the last. Call it on the pool's own loop."""
+        self._retired = True
+        if self._table.get(self._loop) is self:
+            self._table.pop(self._loop, None)
+        if not self._users:
+            if connector := self._session.connector:
+                self._session.detach()
+                # The public close() starts a task, which a loop that is ending would abandon.
+                connector._close(abort_ssl=True)
+            if not self._watch.ag_running:  # type: ignore[attr-defined]
+                _step(self._watch.aclose())
+
+    async def _until_shutdown(self) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            self.retire()
+
+
+def _step(awaitable: Any) -> None:
+    """Run an awaitable that never suspends."""
+    with suppress(StopIteration):
+        awaitable.send(None)
+
+
+def _retire_all(table: dict[asyncio.AbstractEventLoop, Pool]) -> None:
+    for loop, pool in table.copy().items():
+        try:
+            loop.call_soon_threadsafe(pool.retire, context=Context())
+        except RuntimeError:  # The loop is closed.
+            pool.retire()
+
+
+@types.coroutine
+def _apart(awaitable: Awaitable[T]) -> Generator[Any, Any, T]:
+    """Await in an empty context, without the cost of a task.
+
+    Sockets and timers keep the context in which they were set up, and they outlive the request.
+    """
+    run, steps = Context().run, awaitable.__await__()
+    step: Any = steps.send
+    value: Any = None
+    while True:
+        try:
+            waiting = run(step, value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            step, value = steps.send, (yield waiting)
+        except BaseException as error:
+            step, value = steps.throw, error
+
+
+async def _send_apart(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    # As a middleware, so that aiohttp's tracing hooks still see the caller's span.
+    return await _apart(send(request))
+
+
+def find_proxy(url: URL) -> URL | None:
+    """The proxy that the environment names for this address. This machine never needs one."""
+    host = url.host or ""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        if address.is_loopback or address.is_unspecified:
+            return None
+    if host == "localhost":
+        return None
+    proxies = getproxies_environment()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass_environment(f"{host}:{url.port}", proxies):
+        return None
+    with suppress(ValueError):
+        found = URL(proxy if "://" in proxy else f"http://{proxy}")
+        if found.scheme in ("http", "https") and found.host:
+            return found
+    raise UsageError(
+        f"The proxy for {host} is not an http(s) URL. Correct {url.scheme.upper()}_PROXY or "
+        "ALL_PROXY, or add the host to NO_PROXY."
+    )
+
+
+def _trust() -> ssl.SSLContext | bool:
+    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_DIR")
+    name = next(filter(os.environ.get, names), None)
+    if name is None:
+        return True
+    path = os.environ[name]
+    try:
+        if os.path.isdir(path):
+            return ssl.create_default_context(capath=path)
+        return ssl.create_default_context(cafile=path, capath=os.environ.get("SSL_CERT_DIR"))
+    except OSError as error:
+        raise UsageError(f"Cannot load {name}: {error}. Point it at a PEM file.") from error
+
+
+def _diagnose(error: Exception) -> tuple[str, str, bool]:
+    """A network error's cause, its fix, and whether another attempt may help."""
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return "did not accept a connection in time", "Check base_url and connect_timeout.", True
+    if isinstance(error, TimeoutError):
+        return "went silent", "If the model is only slow, raise idle_timeout.", True
+    if isinstance(error, aiohttp.ClientSSLError):
+        fix = "Check base_url's scheme. For a private authority, set SSL_CERT_FILE."
+        return "failed the TLS handshake", fix, False
+    if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+        return "cannot be reached through the proxy", "Check HTTPS_PROXY and NO_PROXY.", False
+    if isinstance(error, aiohttp.ClientConnectorError):
+        reset = isinstance(error.os_error, ConnectionResetError)
+        return "cannot be reached", "Check that the server is running at that address.", reset
+    return "broke off its reply", "Try again, and check the server's log.", True

@@ -1,0 +1,92 @@
+"""Tool calls that a local model wrote as text, because its server did not parse them."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ringfence.models.messages import ToolCall
+
+if TYPE_CHECKING:
+    from ringfence.tools import Tool
+
+_MARKS = ("[TOOL_CALLS]", "<|python_tag|>")
+_OPENINGS = (
+    "<tool_call>",
+    *_MARKS,
+    *(fence + start for fence in ("", "```", "```json") for start in ('{"name"', '[{"name"')),
+)
+
+
+def may_open(start: str) -> bool:
+    """Whether a reply that starts so (white space aside) may be a call, and should not be shown."""
+    return any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS)
+
+
+def recover(text: str, tools: tuple[Tool, ...]) -> tuple[str, tuple[ToolCall, ...]]:
+    """Split a reply into its prose and its calls.
+
+    A call counts only if it is the whole reply, or in tags at its end, and if every call names a
+    real tool. One that the model quotes, or only thinks about, stays text.
+    """
+    thoughts, end, rest = (
+        text.rpartition("</think>") if text.startswith("<think>") else ("", "", text)
+    )
+    prose, *tagged = rest.split("<tool_call>")
+    if tagged:
+        if prose.count("`") % 2:
+            return text, ()
+        bodies = [body.strip().removesuffix("</tool_call>") for body in tagged]
+    else:
+        body = prose.strip().removeprefix(_MARKS[0]).removeprefix(_MARKS[1]).strip()
+        if body.startswith("```"):
+            body = body.strip("`").removeprefix("json")
+        prose, bodies = "", [body]
+    calls: list[ToolCall] = []
+    for body in bodies:
+        found = _parse(body.strip(), tools)
+        if not found:
+            return text, ()
+        calls += found
+    return (thoughts + end + prose).strip(), tuple(calls)
+
+
+def _parse(body: str, tools: tuple[Tool, ...]) -> list[ToolCall]:
+    if not body.startswith(("{", "[", "<function=")):
+        return []
+    named = {tool.name: tool for tool in tools}
+    try:
+        found = _from_xml(body, named) if body[0] == "<" else json.loads(body, strict=False)
+    except (ValueError, RecursionError):
+        return []
+    calls = []
+    for item in found if isinstance(found, list) else [found]:
+        match item:
+            case {"name": str(name), "arguments": dict() | str() as given, **rest} | {
+                "name": str(name),
+                "parameters": dict() as given,
+                **rest,
+            } if name in named and rest.keys() <= {"id", "type"}:
+                calls.append(ToolCall(name, given if isinstance(given, str) else json.dumps(given)))
+            case _:
+                return []
+    return calls
+
+
+def _from_xml(body: str, named: dict[str, Tool]) -> dict[str, Any] | None:
+    """Qwen's form: `<function=NAME><parameter=KEY>value</parameter></function>`."""
+    name, _, inner = body.removeprefix("<function=").partition(">")
+    if name not in named or not inner.endswith("</function>"):
+        return None
+    given: dict[str, Any] = {}
+    for part in inner.split("<parameter=")[1:]:
+        key, _, value = part.rpartition("</parameter>")[0].partition(">")
+        given[key] = value.removeprefix("\n").removesuffix("\n")
+        wanted = json.dumps(named[name].parameters.get("properties", {}).get(key))
+        # The form has no quotes, so only the schema can tell the text "7" from the number.
+        if not re.search('"string"', wanted) or re.search('"(array|object)"', wanted):
+            with suppress(ValueError):
+                given[key] = json.loads(value)
+    return {"name": name, "arguments": given}
