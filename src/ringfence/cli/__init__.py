@@ -2,6 +2,8 @@
 
 import click
 
+from ringfence.cli.audit import audit
+
 __all__ = ["main"]
 
 
@@ -9,3 +11,6 @@ __all__ = ["main"]
 @click.version_option(package_name="ringfence")
 def main() -> None:
     """Run many AI agent loops at once, each with its own state."""
+
+
+main.add_command(audit)

@@ -1,0 +1,192 @@
+"""One pass over a module's tree, noting what it defines and what its code does to each name."""
+
+import ast
+import re
+from dataclasses import replace
+
+from ringfence.audit.facts import (
+    ITEM,
+    READS,
+    Op,
+    Symbol,
+    Use,
+    define,
+    is_blank,
+    is_container,
+    ref_of,
+    type_of,
+)
+from ringfence.audit.scopes import LOCK, Scopes
+
+_GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
+_SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
+_EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
+# These resume a generator in the context that started it, so its token stays good.
+_ONE_CONTEXT = re.compile(r"contextmanager|fixture|hookimpl")
+
+
+class Scanner(Scopes):
+    """Notes each read and write, with the awaits before it and the lock around it."""
+
+    def __init__(self, module: Symbol) -> None:
+        super().__init__(module)
+        self.held_tokens: list[tuple[Use, Use]] = []
+
+    def read(self, node: ast.expr, op: Op | None = None) -> None:
+        frame, ref = self.frame, ref_of(node)
+        if not ref:
+            self.generic_visit(node)
+            return
+        if ITEM in ref:
+            self.walk(_keys(node))
+        self.caller_reads += ref[0] in frame.from_caller or ref[0] == "request"
+        self.note(ref, op or self.reading, node.lineno)
+        if ref[-1] in _SHRINK and ref[1:]:  # Called here, or handed on as a callback.
+            self.note((*ref[:-1], ITEM), "shrink", node.lineno).method = ref[-1]
+        if self.reading != "read":  # After `n = len(runs)`, a test of `n` is a test of `runs`.
+            frame.uses += [replace(use, op=self.reading) for use in frame.made_from.get(ref[0], ())]
+
+    def write(self, target: ast.expr, op: Op, value: ast.expr | None, from_caller: bool) -> None:
+        frame, ref = self.frame, ref_of(target)
+        match target:
+            case ast.Tuple(parts) | ast.List(parts):
+                for part in parts:
+                    self.write(part, op, None, from_caller)
+                return
+            case ast.Name(name):
+                self.bind(name, value, target.lineno)
+                if from_caller:
+                    frame.from_caller.add(name)
+            case ast.Subscript(_, ast.Constant()):
+                op = "edit"
+            case ast.Subscript(_, key):
+                op = "shrink" if op == "shrink" or isinstance(key, ast.Slice) else "grow"
+            case ast.Attribute(ast.Name(root), name) if self.instance and root == self.instance[0]:
+                owner = self.instance[1]
+                if op != "count" and (name not in owner.inner or frame.symbol.short == "__init__"):
+                    owner.inner[name] = define(owner, name, value, target.lineno)
+                    owner.inner[name].marks.add("instance")
+        from_caller |= self.walk(_keys(target) if ref else ast.iter_child_nodes(target))
+        op = "reset" if op == "rebind" and is_blank(value) else op
+        self.note(ref, op, target.lineno, from_caller).builds_table = is_container(value)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        pass
+
+    def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self.read(node)
+        else:
+            self.write(node, "shrink" if isinstance(node.ctx, ast.Del) else "rebind", None, True)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> None:
+        frame, start = self.frame, len(self.frame.uses)
+        from_caller = self.walk([node.value])
+        made_from = [use for use in frame.uses[start : start + 20] if use.op in READS]
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if isinstance(target, ast.Name):
+                frame.made_from[target.id] = made_from
+            if node.value or isinstance(target, ast.Name):
+                self.write(target, "rebind", node.value, from_caller)
+            match node:
+                case ast.AnnAssign(ast.Name(name), hint) if frame.symbol.kind == "class":
+                    if "ClassVar" not in ast.unparse(hint):
+                        frame.symbol.members[name].marks.add("annotated")
+            match node.value:
+                case ast.Call(ast.Attribute(var, "set"), [_]):
+                    taken = Use(ref_of(var), "edit", node.lineno, frame.symbol, 0, 0)
+                    frame.tokens[ref_of(target)] = taken, frame.yields
+
+    visit_AnnAssign = visit_NamedExpr = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        op: Op = "shrink" if isinstance(node.op, ast.Sub) else "count"
+        self.write(node.target, op, None, self.walk([node.value]))
+
+    def visit_Call(self, node: ast.Call) -> None:
+        frame, ref = self.frame, ref_of(node.func)
+        method = ref[-1] if ref[1:] else ""
+        self.read(node.func, "test" if method == "get" and self.reading == "read" else None)
+        from_caller = self.walk([*node.args, *node.keywords])
+        if method in _GROW or method in _EDIT:
+            op: Op = "grow" if method in _GROW else "edit"
+            self.note((*ref[:-1], ITEM), op, node.lineno, from_caller).method = method
+        self.note(ref, "call", node.lineno)
+        match node:
+            case ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _]):
+                self.note((base := ref_of(owner)) and (*base, name), "rebind", node.lineno, True)
+            case ast.Call(ast.Name("hasattr" | "getattr"), [owner, ast.Constant(str(name)), *_]):
+                self.note((base := ref_of(owner)) and (*base, name), "test", node.lineno)
+            case ast.Call(ast.Attribute(_, "reset"), [token]) if ref_of(token) in frame.tokens:
+                taken, yields = frame.tokens[ref_of(token)]
+                if yields < frame.yields and not _ONE_CONTEXT.search(frame.decorators):
+                    self.held_tokens.append((taken, replace(taken, line=node.lineno)))
+            case ast.Call(ast.Attribute(_, "acquire" | "release")) if LOCK.search(".".join(ref)):
+                frame.lock = node.lineno if method == "acquire" else 0
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> None:
+        if isinstance(node, ast.IfExp):
+            self.walk([node.test], "test")
+            self.walk([node.body, node.orelse])
+        elif self.frame.symbol.kind == "module" and "__main__" in ast.dump(node.test):
+            start = len(self.uses)
+            self.generic_visit(node)
+            for use in self.uses[start:]:  # What a script starts is not part of its import.
+                use.op = "read"
+        else:
+            self.walk([node.test], "test")
+            self.walk([*node.body, *node.orelse])
+
+    visit_IfExp = visit_If
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        ordered = isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+        self.walk([node.left, *node.comparators], "limit" if ordered else None)
+
+    def visit_Try(self, node: ast.Try) -> None:
+        on_miss = any(ref_of(each.type or node) == ("KeyError",) for each in node.handlers)
+        self.walk(node.body, "test" if on_miss else None)
+        self.walk([*node.handlers, *node.orelse, *node.finalbody])
+
+    def visit_With(self, node: ast.With | ast.AsyncWith) -> None:
+        frame, outer = self.frame, self.frame.lock
+        self.walk(node.items)
+        frame.awaits += isinstance(node, ast.AsyncWith)
+        if any(LOCK.search(".".join(type_of(item.context_expr))) for item in node.items):
+            frame.lock = outer or node.lineno
+        self.walk(node.body)
+        frame.lock = outer
+
+    visit_AsyncWith = visit_With
+
+    def visit_For(self, node: ast.For | ast.AsyncFor | ast.comprehension) -> None:
+        self.frame.awaits += isinstance(node, ast.AsyncFor)
+        self.write(node.target, "rebind", None, self.walk([node.iter]))
+        self.walk(node.ifs if isinstance(node, ast.comprehension) else node.body + node.orelse)
+
+    visit_AsyncFor = visit_comprehension = visit_For
+
+    def visit_Await(self, node: ast.Await) -> None:
+        self.visit(node.value)
+        self.frame.awaits += 1
+        self.caller_reads += 1
+
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> None:
+        self.generic_visit(node)
+        self.frame.yields += 1
+
+    visit_YieldFrom = visit_Yield
+
+
+def _keys(node: ast.expr) -> list[ast.expr]:
+    """The expressions between the brackets of a name such as `a[i].b.get(j)`."""
+    match node:
+        case ast.Attribute(value):
+            return _keys(value)
+        case ast.Subscript(value, key):
+            return [*_keys(value), key]
+        case ast.Call(ast.Attribute(value), args):
+            return [*_keys(value), *args]
+    return []
