@@ -56,7 +56,7 @@ class ContextClosedError(RingfenceError):
     """A context was used after its request had ended."""
 
 
-class NotFoundError(RingfenceError):
+class NotFoundError(RingfenceError, LookupError):
     """This owner has no such record. Another owner's record looks the same as none."""
 
 

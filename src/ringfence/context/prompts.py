@@ -1,0 +1,64 @@
+"""`@cached_prompt`: a function's text, kept in the current request's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from inspect import iscoroutinefunction, signature
+from typing import Any, TypeVar, cast
+
+from ringfence.context.cache import PromptCache
+from ringfence.context.current import building, current, no_context
+from ringfence.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., str | Awaitable[str]])
+
+
+class _Builder:
+    """Calls a function with its arguments in one fixed order, so that equal calls share a key."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._signature = signature(fn)
+        parameters = self._signature.parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            raise UsageError("A cached prompt cannot take **kwargs. Name each argument.")
+        self._named = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self._count = -1 if self._named else len(parameters)
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if not kwargs and len(args) == self._count:
+            return args
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return (*bound.args, *bound.kwargs.values())
+
+    def __call__(self, *args: Any) -> Any:
+        split = len(args) - len(self._named)
+        return self._fn(*args[:split], **dict(zip(self._named, args[split:], strict=True)))
+
+
+def cached_prompt(fn: F) -> F:
+    """Cache a function's text in the current request's prompt cache, keyed by its arguments.
+
+    It may be sync or async, and may call other cached prompts. Forget one text with
+    `cache.invalidate(fn, *args)`.
+    """
+    builder = _Builder(fn)
+
+    def cache() -> PromptCache:
+        if (ctx := current.get()) is not None:
+            return ctx.prompt_cache
+        if (build := building.get()) is not None and build.cache is not None:
+            return cast("PromptCache", build.cache)
+        raise no_context(f"The cached prompt {fn.__name__} was called")
+
+    def call(*args: Any, **kwargs: Any) -> str:
+        return cache().get_or_build(builder, *builder.arguments(args, kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> str:
+        return await cache().aget_or_build(builder, *builder.arguments(args, kwargs))
+
+    wrapper: Any = wraps(fn)(acall if iscoroutinefunction(fn) else call)
+    wrapper._cached_builder = builder
+    return cast("F", wrapper)

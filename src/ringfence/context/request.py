@@ -1,0 +1,294 @@
+"""The request context: everything that one request owns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from contextvars import Token
+from os import urandom
+from threading import RLock
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from ringfence.context import snapshots
+from ringfence.context.budget import Budget, CallRecord, Meter, Usage
+from ringfence.context.cache import PromptCache
+from ringfence.context.current import Binding, closed_error, current, leave
+from ringfence.context.lifetime import Lifetime
+from ringfence.context.variables import UNSET, RequestVar, active_document, active_model
+from ringfence.errors import UsageError
+
+if TYPE_CHECKING:
+    from ringfence.models import Model
+
+Values: TypeAlias = Mapping[RequestVar[Any], Any]
+
+
+class RequestContext(Lifetime):
+    """One request's state. It inherits nothing, even when it is opened inside another.
+
+    It is open from now until its `with` (or `async with`) ends, or until `close()`.
+
+    Args:
+        owner: Whose request this is. Stored records are kept by owner.
+        document: The first value of `active_document`.
+        model: The first value of `active_model`.
+        prompt_cache: A cache to share with other requests. By default it has its own.
+        budget: Limits for everything that runs in it.
+        values: First values for your own variables.
+    """
+
+    __slots__ = (
+        *("_account", "_cache", "_id", "_made", "_overridden", "_owner", "_root", "_shared"),
+        *("_token", "_values", "_write_lock", "__weakref__"),
+    )
+
+    def __init__(
+        self,
+        *,
+        owner: str | None = None,
+        document: str | None = None,
+        model: Model | str | None = None,
+        prompt_cache: PromptCache | None = None,
+        budget: Budget | None = None,
+        values: Values | None = None,
+    ) -> None:
+        if owner is not None and not (isinstance(owner, str) and owner):
+            raise UsageError(f"owner is {owner!r:.40}. Use text, such as str(user.id), or None.")
+        Lifetime.__init__(self, RLock())
+        self._owner = owner
+        self._root: RequestContext | None = None
+        self._values: dict[Any, Any] = {active_document: document, active_model: model}
+        self._made: dict[Any, Any] = {}
+        self._shared: dict[Any, Any] = {}
+        self._overridden: tuple[RequestVar[Any], ...] = ()
+        # Users' functions run under this lock, so limits and closing never wait for it.
+        self._write_lock = RLock()
+        self._token: Token[Any] | None = None
+        # Made on first use: most requests never ask for all three.
+        self._id: str | None = None
+        self._cache = prompt_cache
+        self._account = None if budget is None else Meter(None, budget)
+        if values:
+            self._assign(values)
+
+    def __repr__(self) -> str:
+        return f"<RequestContext {self.id} owner={self._owner!r}{' closed' * self._closed}>"
+
+    def __reduce__(self) -> str:
+        raise UsageError(
+            "A RequestContext cannot be copied or pickled. Use ctx.child(), or send ctx.snapshot()."
+        )
+
+    @property
+    def id(self) -> str:
+        """A random id of this context."""
+        with self._lock:
+            self._id = self._id or urandom(12).hex()
+            return self._id
+
+    @property
+    def owner(self) -> str | None:
+        """Whose request this is."""
+        return self._owner
+
+    @property
+    def document(self) -> str | None:
+        """The active document's id. It can be set."""
+        return active_document.get(ctx=self)
+
+    @document.setter
+    def document(self, value: str | None) -> None:
+        active_document.set(value, ctx=self)
+
+    @property
+    def model(self) -> Model | str | None:
+        """The active model, or its name. It can be set."""
+        return active_model.get(ctx=self)
+
+    @model.setter
+    def model(self, value: Model | str | None) -> None:
+        active_model.set(value, ctx=self)
+
+    @property
+    def prompt_cache(self) -> PromptCache:
+        """The request's prompt cache."""
+        self.require_open()
+        root = self._root or self
+        with self._lock:
+            root._cache = root._cache or PromptCache()
+            return root._cache
+
+    @property
+    def usage(self) -> Usage:
+        """What this context and its children have spent so far."""
+        return self._meter.usage()
+
+    @property
+    def calls(self) -> tuple[CallRecord, ...]:
+        """The request's latest 1,000 tool calls, in the order in which they ended."""
+        return self._meter.calls()
+
+    @property
+    def _meter(self) -> Meter:
+        if self._account is None:
+            with self._lock:
+                self._account = self._account or Meter(None, None)
+        return self._account
+
+    def require_owner(self) -> str:
+        """The owner, for a service that keeps records by owner. It refuses a closed context."""
+        self.require_open()
+        if self._owner is None:
+            raise UsageError(
+                "Records are kept by owner, and this request has none. "
+                "Open it with RequestContext(owner=...)."
+            )
+        return self._owner
+
+    def child(
+        self,
+        *,
+        document: str | None = UNSET,
+        model: Model | str | None = UNSET,
+        budget: Budget | None = None,
+        values: Values | None = None,
+    ) -> RequestContext:
+        """A context for one loop of this request, which starts from a copy of its values.
+
+        `None` clears a value. Later writes go neither up nor down. The child shares the owner,
+        prompt cache, limits and `calls`; a budget of its own can only tighten.
+        """
+        child = self._offspring(budget)
+        if document is not UNSET:
+            child._values[active_document] = document
+        if model is not UNSET:
+            child._values[active_model] = model
+        if values:
+            child._assign(values)
+        self._adopt(child)
+        return child
+
+    def fork(self, *, values: Values | None = None) -> RequestContext:
+        """A new request, for work that outlives this one.
+
+        It has this one's owner, document, model, prompt cache and portable variables, and it spends
+        this one's limits, under its deadline. Closing either leaves the other open.
+        """
+        fork = RequestContext(
+            owner=self._owner,
+            document=self.document,
+            model=self.model,
+            prompt_cache=self.prompt_cache,
+        )
+        snapshots.load_values(fork, snapshots.portable_values(self))
+        fork._account = Meter(self._meter, None)
+        fork._assign(values or {})
+        return fork
+
+    def snapshot(self) -> dict[str, Any]:
+        """A versioned, JSON-ready dict from which `restore` makes a request in another process.
+
+        It holds the owner, the document, the model's name, what is left of the budget, the call
+        counts and the portable variables. It refuses a `Model` object: its endpoint would be lost.
+        """
+        return snapshots.dump(self)
+
+    @classmethod
+    def restore(
+        cls,
+        snapshot: Mapping[str, Any],
+        *,
+        prompt_cache: PromptCache | None = None,
+        budget: Budget | None = None,
+        values: Values | None = None,
+    ) -> Self:
+        """A new request from a snapshot, with its own copy of the limits, or with `budget`."""
+        saved = snapshots.parse(snapshot)
+        ctx = cls(
+            owner=saved["owner"],
+            document=saved["document"],
+            model=saved["model"],
+            prompt_cache=prompt_cache,
+            budget=budget or saved["budget"],
+        )
+        ctx._meter.counts.update(saved["calls"])
+        snapshots.load_values(ctx, saved)
+        ctx._assign(values or {})
+        return ctx
+
+    def bind(self) -> AbstractContextManager[RequestContext]:
+        """Make this context current for a `with` block, without closing it at the end."""
+        return Binding(self)
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            if self._closing:
+                raise closed_error()
+            if self._token is not None:
+                raise UsageError(
+                    "A context can be entered once. To make it current elsewhere, use ctx.bind()."
+                )
+            self._token = current.set(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:
+            self.close()
+        finally:
+            self._leave()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            if not self._close_if_bare():
+                await self.aclose()
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        # Dropped because it refers to the Context, which may refer back to this object.
+        token, self._token = self._token, None
+        if token is not None:
+            leave(token, self)
+
+    def _offspring(self, budget: Budget | None) -> RequestContext:
+        """A child not yet adopted: a run copies its values when called, and starts later."""
+        self.require_open()
+        child = RequestContext.__new__(RequestContext)
+        Lifetime.__init__(child, self._lock)
+        child._owner = self._owner
+        child._root = self._root or self
+        child._values = self._seen()
+        child._made = {}
+        child._shared = self._shared
+        child._overridden = ()
+        child._write_lock = self._write_lock
+        child._token = child._id = child._cache = None
+        child._account = Meter(self._meter, budget)
+        return child
+
+    def _seen(self) -> dict[Any, Any]:
+        """A copy of the values that were set, as this task sees them."""
+        values = self._values.copy()
+        for var in self._overridden:
+            if not var._shared and (override := var._overriding(self)):
+                values[var._key] = override.value
+        return values
+
+    def _assign(self, values: Values) -> None:
+        for var, value in values.items():
+            if not isinstance(var, RequestVar):
+                raise UsageError(f"values has the key {var!r:.40}. Use the RequestVar itself.")
+            if self._root is None:
+                (self._shared if var._shared else self._values)[var._key] = value
+            elif var._shared:
+                raise UsageError(
+                    f"{var.name} has one value for the whole request, so a child cannot have its "
+                    "own. Set it, or declare it without shared=True."
+                )
+            elif value is None and (var._default is not UNSET or var._factory):
+                self._values.pop(var._key, None)
+            else:
+                self._values[var._key] = value

@@ -1,0 +1,152 @@
+"""Variables whose values belong to a request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from ringfence.context.current import current, no_context
+from ringfence.errors import NotFoundError, UsageError
+
+if TYPE_CHECKING:
+    from ringfence.context.request import RequestContext
+    from ringfence.models import Model
+
+T = TypeVar("T")
+UNSET: Any = ...
+
+
+@dataclass(slots=True)
+class _Override:
+    # Tied to one context, so that a new request opened inside the `with` does not see it.
+    holder: RequestContext
+    value: Any
+    outer: _Override | None
+
+
+class RequestVar(Generic[T]):
+    """A variable with one value for each context: what replaces a module global.
+
+    Every method acts on the current context, or on `ctx=` if that is given.
+
+    Args:
+        name: Shown in errors. It identifies a portable variable, so keep those names unique.
+        default: The value until one is set. It is shared, so a list, dict or set is refused.
+        factory: Makes a value on the first read, once for each context.
+        shared: One value for the whole request, children included. Its factory runs in the root.
+        portable: The value travels in snapshots and forks. It must be made of JSON values.
+    """
+
+    __slots__ = ("__orig_class__", "_default", "_factory", "_key", "_override", "_shared", "name")
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        default: T = UNSET,
+        factory: Callable[[], T] | None = None,
+        shared: bool = False,
+        portable: bool = False,
+    ) -> None:
+        if isinstance(default, MutableSequence | MutableMapping | MutableSet):
+            raise UsageError(
+                f"The default of {name} would be one object for every request. "
+                f"Use factory={type(default).__name__} to give each its own."
+            )
+        if factory is not None and default is not UNSET:
+            raise UsageError(f"{name} has both a default and a factory. Keep one.")
+        self.name = name
+        self._default = default
+        self._factory = factory
+        self._shared = shared
+        # Keyed by name, a restored value finds its variable with no global registry.
+        self._key: str | RequestVar[T] = name if portable else self
+        self._override: ContextVar[_Override | None] = ContextVar(name, default=None)
+
+    def __repr__(self) -> str:
+        return f"RequestVar({self.name!r})"
+
+    def get(self, *, ctx: RequestContext | None = None) -> T:
+        """The value. With none set, no default and no factory, it raises `NotFoundError`."""
+        if ctx is None:
+            ctx = current.get()
+        if ctx is None or ctx._closed:
+            ctx = self._context(ctx, "read")
+        if self._override.get() is not None and (override := self._overriding(ctx)):
+            return override.value  # type: ignore[no-any-return]
+        value: T = (ctx._shared if self._shared else ctx._values).get(self._key, self._default)
+        return self._make(ctx) if value is UNSET else value
+
+    def set(self, value: T, *, ctx: RequestContext | None = None) -> None:
+        """Write to the context, where its other tasks and threads see it.
+
+        Inside an `override` of this variable, it changes only the override.
+        """
+        ctx = self._context(ctx, "set")
+        with ctx._write_lock:
+            if override := self._overriding(ctx):
+                override.value = value
+            else:
+                (ctx._shared if self._shared else ctx._values)[self._key] = value
+
+    def update(self, fn: Callable[[T], T], *, ctx: RequestContext | None = None) -> T:
+        """Set the value to `fn(value)` in one atomic step, and return it. Keep `fn` quick."""
+        ctx = self._context(ctx, "updated")
+        with ctx._write_lock:
+            value = fn(self.get(ctx=ctx))
+            self.set(value, ctx=ctx)
+        return value
+
+    @contextmanager
+    def override(self, value: T, *, ctx: RequestContext | None = None) -> Iterator[T]:
+        """Use another value in this `with` block, for this task and what it starts."""
+        ctx = self._context(ctx, "overridden")
+        with ctx._write_lock:
+            if self not in ctx._overridden:
+                ctx._overridden += (self,)
+        token = self._override.set(_Override(self._holder(ctx), value, self._override.get()))
+        try:
+            yield value
+        finally:
+            with suppress(ValueError):  # Left from another task, whose context was never changed.
+                self._override.reset(token)
+
+    def _context(self, ctx: RequestContext | None, verb: str) -> RequestContext:
+        ctx = ctx or current.get()
+        if ctx is None:
+            raise no_context(f"{self.name} was {verb}")
+        ctx.require_open()
+        return ctx
+
+    def _holder(self, ctx: RequestContext) -> RequestContext:
+        return (ctx._root or ctx) if self._shared else ctx
+
+    def _overriding(self, ctx: RequestContext) -> _Override | None:
+        override = self._override.get()
+        while override is not None and override.holder is not self._holder(ctx):
+            override = override.outer
+        return override
+
+    def _make(self, ctx: RequestContext) -> T:
+        if self._factory is None:
+            raise NotFoundError(
+                f"{self.name} has no value in this request. Set it, pass it in `values=`, or give "
+                "the variable a default."
+            )
+        # Kept apart from what was set, since a child copies that and must make its own.
+        made = ctx._shared if self._shared else ctx._made
+        if self._key not in made:
+            with ctx._write_lock, self._holder(ctx).bind():
+                if self._key not in made:
+                    made[self._key] = self._factory()
+        return made[self._key]  # type: ignore[no-any-return]
+
+
+active_document: RequestVar[str | None] = RequestVar("active_document", default=None)
+"""The id of the document that this context works on: the same as `ctx.document`."""
+
+active_model: RequestVar[Model | str | None] = RequestVar("active_model", default=None)
+"""The model, or its name, for this context's next turn: the same as `ctx.model`."""
