@@ -1,0 +1,60 @@
+"""Taking turns: how `serial` and `min_interval` hold across tasks, threads and event loops."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future
+from math import inf
+from threading import Lock
+from time import monotonic
+
+from ringfence.context import RequestContext
+
+
+class TurnQueue:
+    """The calls to one tool in one request, in the order of their arrival."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._waiting: deque[Future[None]] = deque()
+        self._last_start = -inf
+
+    @classmethod
+    def of(cls, ctx: RequestContext, key: Hashable) -> TurnQueue:
+        queues = ctx._meter.queues
+        with ctx._meter.lock:
+            queue: TurnQueue = queues.get(key) or queues.setdefault(key, cls())
+        return queue
+
+    async def enter(self, min_interval: float) -> Future[None]:
+        """Wait for the turn, and then out the interval. Hand the ticket to `leave` afterwards."""
+        ticket: Future[None] = Future()
+        ticket.set_running_or_notify_cancel()  # Only `leave` may settle it.
+        with self._lock:
+            self._waiting.append(ticket)
+            first = len(self._waiting) == 1
+        try:
+            if not first:
+                await asyncio.wrap_future(ticket)
+            if (pause := self._last_start + min_interval - monotonic()) > 0:
+                await asyncio.sleep(pause)
+        except BaseException:
+            self.leave(ticket)
+            raise
+        self._last_start = monotonic()
+        return ticket
+
+    def is_held_by(self, tickets: tuple[object, ...]) -> bool:
+        with self._lock:
+            return bool(self._waiting) and self._waiting[0] in tickets
+
+    def leave(self, ticket: Future[None]) -> None:
+        """Give up a turn, or a place in the queue. Any thread may call it."""
+        with self._lock:
+            had_turn = self._waiting[0] is ticket
+            self._waiting.remove(ticket)
+            following = self._waiting[0] if had_turn and self._waiting else None
+        if following is not None:
+            following.set_result(None)

@@ -1,0 +1,88 @@
+"""Running one call that needs a thread, a turn or a timeout."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from ringfence.context import ContextExecutor, RequestContext
+from ringfence.context.crossing import call_in
+from ringfence.errors import ToolError
+from ringfence.tools.queue import TurnQueue
+
+if TYPE_CHECKING:
+    from ringfence.tools.tool import Tool
+
+MAX_THREADS = 256
+# The turns and thread pools that this call's callers hold. Waiting for one would deadlock.
+_held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
+
+
+async def run_guarded(
+    tool: Tool,
+    ctx: RequestContext,
+    args: tuple[object, ...],
+    kwargs: dict[str, Any],
+    executor: Executor | None,
+) -> Any:
+    held = _held.get()
+    queue = ticket = None
+    if tool.serial or tool.min_interval:
+        queue = TurnQueue.of(ctx, tool.name)
+        if tool.serial and queue.is_held_by(held):
+            raise ToolError(f"{tool.name} runs one call at a time, so it cannot call itself.")
+        ticket = await queue.enter(tool.min_interval)
+        if not tool.serial:
+            queue.leave(ticket)
+            queue = None
+    thread: Future[Any] | None = None
+    timer = asyncio.timeout(None)
+    pool = tool._threads and (executor or tool._threads)
+    token = _held.set((*held, ticket, pool))
+    try:
+        ctx.require_open()
+        async with timer:
+            if pool is None:
+                _start(timer, tool.timeout)
+                return await tool.fn(*args, **kwargs)
+            if pool in held:
+                pool = ContextExecutor(1)
+            loop = asyncio.get_running_loop()
+
+            def work() -> Any:
+                # The clock starts with the thread: time in the pool's queue is not the tool's.
+                if tool.timeout is not None:
+                    call_in(loop, _start, timer, tool.timeout)
+                try:
+                    return tool.fn(*args, **kwargs)
+                except StopIteration as error:  # A future cannot carry it, and would never finish.
+                    raise RuntimeError("The tool raised StopIteration") from error
+
+            thread = pool.submit(copy_context().run, work)
+            value = await asyncio.wrap_future(thread)
+            return await value if isawaitable(value) else value
+    except TimeoutError:
+        if not timer.expired():
+            raise
+        raise ToolError(
+            f"{tool.name} timed out after {tool.timeout:g} s; outcome unknown. "
+            "Check whether it took effect before you repeat it."
+        ) from None
+    finally:
+        with suppress(ValueError):  # Collected in another context.
+            _held.reset(token)
+        if queue is not None and ticket is not None:
+            if thread is None:
+                queue.leave(ticket)
+            else:  # A thread cannot be stopped, so it keeps its turn until it ends.
+                thread.add_done_callback(lambda _: queue.leave(ticket))
+
+
+def _start(timer: asyncio.Timeout, seconds: float | None) -> None:
+    if seconds is not None:
+        with suppress(RuntimeError):  # The call was cancelled before its thread began.
+            timer.reschedule(asyncio.get_running_loop().time() + seconds)

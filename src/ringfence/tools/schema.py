@@ -1,0 +1,122 @@
+"""Reading a function: its schema for the model, and a validator for what the model sends."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from types import NoneType, SimpleNamespace
+from typing import Annotated, Any, NotRequired, cast, get_args, get_type_hints
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict
+
+from ringfence.context import RequestContext
+from ringfence.errors import UsageError
+
+_PLAIN = (NoneType, bool, int, float, str, list, dict, set, tuple, Enum)
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    description: str
+    parameters: dict[str, Any]
+    context_names: tuple[str, ...]
+    validate: Callable[[bytes | str], dict[str, Any]]
+
+
+class _NoTitles(GenerateJsonSchema):
+    # A title only repeats the name, and costs tokens on every turn.
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def unwrapped(fn: Callable[..., Any]) -> Any:
+    """The function that carries the name, docstring and annotations."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return inspect.unwrap(fn)
+
+
+def read_signature(fn: Callable[..., Any], name: str) -> Signature:
+    description, notes = _read_docstring(inspect.getdoc(unwrapped(fn)) or "")
+    fields: dict[str, Any] = {}
+    context_names = []
+    try:
+        for parameter, hint in _parameters(fn, name):
+            if _is_context(hint):
+                context_names.append(parameter.name)
+            else:
+                fields[parameter.name] = _field(hint, parameter.default)
+        arguments = cast("Any", TypedDict)(name, fields)
+        arguments.__pydantic_config__ = ConfigDict(extra="forbid")
+        adapter = TypeAdapter(arguments)
+        schema = adapter.json_schema(schema_generator=_NoTitles)
+    except (NameError, PydanticUserError) as error:
+        raise UsageError(
+            f"The type hints of the tool {name} cannot be read: {str(error).splitlines()[0]} "
+            "Use types that pydantic knows, defined or imported at the top of the module."
+        ) from error
+    schema.pop("title", None)
+    for key, spec in schema["properties"].items():
+        if note := notes.get(key):
+            spec.setdefault("description", note)
+    return Signature(description, schema, tuple(context_names), adapter.validator.validate_json)
+
+
+def explain(error: ValidationError) -> str:
+    """The first few problems, short enough to send to a model."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)[:10]
+    return "; ".join(
+        f"{'.'.join(map(str, p['loc']))[:100]}: {p['msg']}".removeprefix(": ") for p in problems
+    )
+
+
+def _parameters(fn: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
+    source = unwrapped(fn)
+    scope = getattr(source if inspect.isroutine(source) else source.__call__, "__globals__", {})
+    # What a partial has bound is the application's choice, so the model cannot replace it.
+    bound = fn.keywords if isinstance(fn, partial) else ()
+    parameters = [p for p in inspect.signature(fn).parameters.values() if p.name not in bound]
+    if parameters and parameters[0].name == "self":
+        del parameters[0]  # A method; Tool.__get__ binds it.
+    for p in parameters:
+        if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+            raise UsageError(f"The tool {name} is called by keyword. Make `{p}` a named parameter.")
+        if p.name in ("ctx", "context") and p.annotation is p.empty:
+            raise UsageError(
+                f"The tool {name} has `{p.name}` with no type, so the model would supply it. "
+                f"Write `{p.name}: RequestContext`."
+            )
+    written = {p.name: Any if p.annotation is p.empty else p.annotation for p in parameters}
+    holder = SimpleNamespace(__annotations__=written)
+    hints = get_type_hints(holder, {"RequestContext": RequestContext, **scope}, include_extras=True)
+    return [(p, hints[p.name]) for p in parameters]
+
+
+def _is_context(hint: Any) -> bool:
+    return hint is RequestContext or any(map(_is_context, get_args(hint)))
+
+
+def _field(hint: Any, default: Any) -> Any:
+    if default is inspect.Parameter.empty:
+        return hint
+    if isinstance(default, FieldInfo):
+        return Annotated[hint, default]
+    if isinstance(default, _PLAIN):
+        # pydantic copies a list or dict default, so calls do not share it.
+        return NotRequired[Annotated[hint, Field(default=default)]]
+    return NotRequired[hint]
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser  # Here, since it is slow to import and one line needs no parsing.
+
+    parsed = docstring_parser.parse(text)
+    return (parsed.description or "").strip(), {p.arg_name: p.description for p in parsed.params}
