@@ -1,0 +1,71 @@
+"""The one way to step into a run: for logging, tracing and guardrails."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ringfence.context import RequestContext
+from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
+
+if TYPE_CHECKING:
+    from ringfence.agent.agent import Agent
+    from ringfence.agent.results import RunResult
+
+Step: TypeAlias = Callable[..., Awaitable[Any]]
+
+
+class Hook:
+    """Wraps the steps of a run. Subclass it, and override what you need.
+
+    Each method gets the run's context, the step's input, and `proceed`, which carries out the step.
+    It may change the input, change the outcome, answer by itself, or raise to end the run. One hook
+    serves many runs at once, so keep what belongs to a run in a `RequestVar`.
+    """
+
+    async def on_run(
+        self,
+        ctx: RequestContext,
+        agent: Agent[Any],
+        prompt: Message,
+        proceed: Callable[[Message], Awaitable[RunResult[Any]]],
+    ) -> RunResult[Any]:
+        """Wrap a whole run."""
+        return await proceed(prompt)
+
+    async def on_model(
+        self,
+        ctx: RequestContext,
+        request: ModelRequest,
+        proceed: Callable[[ModelRequest], Awaitable[ModelReply]],
+    ) -> ModelReply:
+        """Wrap a model call. A changed request goes to the model, but not into the history."""
+        return await proceed(request)
+
+    async def on_tool(
+        self,
+        ctx: RequestContext,
+        call: ToolCall,
+        proceed: Callable[[ToolCall], Awaitable[Message]],
+    ) -> Message:
+        """Wrap a tool call. Raise `ToolError` to refuse this call and let the run go on."""
+        return await proceed(call)
+
+
+def overridden(hooks: Iterable[Hook], name: str) -> tuple[Step, ...]:
+    """The hooks' own versions of one method. The rest cost a run nothing."""
+    return tuple(
+        getattr(hook, name) for hook in hooks if getattr(type(hook), name) is not vars(Hook)[name]
+    )
+
+
+def wrapped(step: Step, hooks: tuple[Step, ...], *leading: object) -> Step:
+    """`step` inside the hooks, the first of them outermost."""
+    for hook in reversed(hooks):
+        step = partial(_enter, hook, leading, step)
+    return step
+
+
+def _enter(hook: Step, leading: tuple[object, ...], step: Step, value: object) -> Awaitable[Any]:
+    return hook(*leading, value, step)

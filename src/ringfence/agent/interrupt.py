@@ -1,0 +1,57 @@
+"""Stopping a run that has no task of its own."""
+
+from __future__ import annotations
+
+import asyncio
+from time import monotonic
+from typing import Literal, Self
+
+from ringfence.context import RequestContext
+from ringfence.context.crossing import call_in
+from ringfence.errors import ContextClosedError
+
+
+class Interrupt:
+    """Ends a `with` block early when its context closes or its deadline passes.
+
+    Like `asyncio.timeout`, it cancels the current task and takes the cancellation back at the end
+    of the block. A cancellation from anywhere else passes through.
+    """
+
+    __slots__ = ("_before", "_cancelled", "_ctx", "_task", "_timer", "reason")
+
+    def __init__(self, ctx: RequestContext) -> None:
+        self._ctx = ctx
+        self._cancelled = False
+        self._timer: asyncio.TimerHandle | None = None
+        self.reason: Literal["timeout", "cancelled"] | None = None
+
+    def __enter__(self) -> Self:
+        self._task = task = asyncio.current_task()
+        self._before = task.cancelling() if task else 0
+        self._ctx._on_cancel = self._closed
+        if task and (deadline := self._ctx._meter.deadline) is not None:
+            self._timer = task.get_loop().call_later(deadline - monotonic(), self._fire, "timeout")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        task, self._task, self._ctx._on_cancel = self._task, None, None
+        if self._timer is not None:
+            self._timer.cancel()
+        only_ours = self._cancelled and task and task.uncancel() <= self._before
+        if only_ours and kind is asyncio.CancelledError:
+            return True
+        if kind is ContextClosedError and self._ctx._closing:
+            self.reason = self.reason or "cancelled"
+            return True
+        return False
+
+    def _closed(self) -> None:
+        # Any thread may close a context, but only its own loop may touch the task.
+        if (task := self._task) is not None:
+            call_in(task.get_loop(), self._fire, "cancelled")
+
+    def _fire(self, reason: Literal["timeout", "cancelled"]) -> None:
+        if self._task is not None and not self._cancelled:
+            self._cancelled, self.reason = True, reason
+            self._task.cancel()

@@ -1,0 +1,146 @@
+"""A run as a series of events, which goes no faster than its reader."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections import deque
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+
+from ringfence.agent.results import Event, EventType, RunResult, T_co
+from ringfence.context.crossing import call_in
+from ringfence.errors import UsageError
+from ringfence.models import Message, ToolCall
+from ringfence.models.protocol import Emit
+
+if TYPE_CHECKING:
+    from ringfence.agent.loop import Run
+
+
+class Channel:
+    """Hands events from a run to its reader. A sender waits until the reader asks for more."""
+
+    __slots__ = ("_queue", "_ready", "_seq", "_shown", "_unacked")
+
+    def __init__(self) -> None:
+        self._queue: deque[tuple[Event[Any], asyncio.Future[None]]] = deque()
+        self._ready = asyncio.Event()
+        self._unacked: asyncio.Future[None] | None = None
+        self._seq = 0
+        self._shown: set[str] = set()
+
+    def send(
+        self,
+        kind: EventType,
+        text: str = "",
+        call: ToolCall | None = None,
+        is_error: bool = False,
+        result: RunResult[Any] | None = None,
+    ) -> asyncio.Future[None]:
+        self._seq += 1
+        ack = asyncio.get_running_loop().create_future()
+        self._queue.append((Event(self._seq, kind, text, call, is_error, result), ack))
+        self._ready.set()
+        return ack
+
+    def start_turn(self) -> Emit:
+        self._shown.clear()
+        return self._emit
+
+    async def end_turn(self, message: Message) -> None:
+        """Show what the model did not stream."""
+        if "reasoning" not in self._shown:
+            await self._emit("reasoning", message.reasoning)
+        if "text" not in self._shown:
+            await self._emit("text", message.content)
+
+    async def _emit(self, kind: Literal["text", "reasoning"], text: str) -> None:
+        if text:
+            self._shown.add(kind)
+            await self.send(kind, text)
+
+    def wake(self, _: object) -> None:
+        self._ready.set()
+
+    async def receive(self, sender: asyncio.Task[None]) -> Event[Any] | None:
+        """The next event, or `None` once the sender has ended."""
+        if self._unacked is not None and not self._unacked.done():
+            self._unacked.set_result(None)
+        while not self._queue:
+            if sender.done():
+                return None
+            self._ready.clear()
+            await self._ready.wait()
+        event, self._unacked = self._queue.popleft()
+        return event
+
+
+class Stream(Generic[T_co]):
+    """The events of one run, ending with `done`.
+
+    The run starts at the first read and waits for each next one. Closing the stream, leaving its
+    `async with`, cancelling a read, or dropping the stream stops the run.
+    """
+
+    def __init__(self, run: Run, prompt: Message) -> None:
+        self._channel = run.channel = Channel()
+        self._start: tuple[Run, Message] | None = (run, prompt)
+        self._context = copy_context()
+        self._task: asyncio.Task[None] | None = None
+        self._reading = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event[T_co]:
+        if self._reading:
+            raise UsageError("A stream has one reader at a time. For more, use a RunRegistry.")
+        if self._start is not None:
+            # In a task of its own, the run never touches the reader's context.
+            work = _produce(*self._start, self._channel)
+            self._task, self._start = asyncio.create_task(work, context=self._context), None
+            self._task.add_done_callback(self._channel.wake)
+            weakref.finalize(self, _abandon, self._task).atexit = False
+        task = self._task
+        if task is None:
+            raise StopAsyncIteration
+        self._reading = True
+        try:
+            event = await self._channel.receive(task)
+        except asyncio.CancelledError:
+            await self.aclose()
+            raise
+        finally:
+            self._reading = False
+        if event is None:
+            closed, self._task = self._task is None, None
+            if not closed:
+                task.result()
+            raise StopAsyncIteration
+        return event
+
+    async def aclose(self) -> None:
+        """Stop the run, and wait until it has ended."""
+        task, self._task, self._start = self._task, None, None
+        if task is not None:
+            if task.cancel():
+                await asyncio.wait([task])
+            if not task.cancelled():
+                task.result()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+async def _produce(run: Run, prompt: Message, channel: Channel) -> None:
+    result = await run.play(prompt)
+    channel.send("done", result.text, result=result)
+
+
+def _abandon(task: asyncio.Task[None]) -> None:
+    if not task.done():
+        call_in(task.get_loop(), task.cancel)
