@@ -3,6 +3,7 @@
 import click
 
 from ringfence.cli.audit import audit
+from ringfence.cli.serve import serve
 
 __all__ = ["main"]
 
@@ -14,3 +15,4 @@ def main() -> None:
 
 
 main.add_command(audit)
+main.add_command(serve)

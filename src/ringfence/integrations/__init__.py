@@ -1,0 +1,1 @@
+"""Request contexts for schedulers, workers and web frameworks."""
