@@ -1,6 +1,6 @@
 """Run many AI agent loops at once, without any of them seeing another's state."""
 
-from ringfence.agent import Agent, Conversation, Event, Hook, RunResult
+from ringfence.agent import Agent, Conversation, Event, Hook, RunRegistry, RunResult
 from ringfence.context import (
     Budget,
     ContextExecutor,
@@ -31,6 +31,7 @@ __all__ = [
     "RequestContext",
     "RequestVar",
     "RingfenceError",
+    "RunRegistry",
     "RunResult",
     "Tool",
     "ToolCall",

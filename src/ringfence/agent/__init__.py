@@ -3,7 +3,17 @@
 from ringfence.agent.agent import Agent
 from ringfence.agent.conversation import Conversation
 from ringfence.agent.hooks import Hook
+from ringfence.agent.registry import RunHandle, RunRegistry
 from ringfence.agent.results import Event, RunResult
 from ringfence.agent.stream import Stream
 
-__all__ = ["Agent", "Conversation", "Event", "Hook", "RunResult", "Stream"]
+__all__ = [
+    "Agent",
+    "Conversation",
+    "Event",
+    "Hook",
+    "RunHandle",
+    "RunRegistry",
+    "RunResult",
+    "Stream",
+]
