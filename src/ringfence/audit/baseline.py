@@ -19,6 +19,8 @@ def write(baseline: Path, findings: list[Finding]) -> None:
     keys = sorted({_key(finding, baseline) for finding in findings})
     entries = [dict(zip(_FIELDS, key, strict=True)) for key in keys]
     try:
+        if baseline.is_file() and (old := baseline.read_bytes()) and b'"findings": [' not in old:
+            raise UsageError(f"{baseline} is not a baseline. Delete it, or name another file.")
         baseline.write_text(json.dumps({"version": VERSION, "findings": entries}, indent=2) + "\n")
     except OSError as error:
         raise UsageError(f"Cannot write {baseline}: {error.strerror}. Name another file.") from None

@@ -37,7 +37,8 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Some of: annotated, async, bounded, decorated, decorator, instance, mutable-default, package.
+    # Variables: annotated, bounded, instance, mutable-default, object-default, weak. Functions:
+    # async, decorator. Classes: called-early (at import), called-late. Folders: package.
     marks: set[str] = field(default_factory=set)
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:
@@ -114,7 +115,7 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
         if symbol.kind == "value":
             symbol.kind, symbol.refs = "object", [maker]
         elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker[-1]):
-            symbol.marks.add("bounded")
+            symbol.marks.add("weak" if "Weak" in maker[-1] else "bounded")
         if is_container(default := options.get("default")):
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call):

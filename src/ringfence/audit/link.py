@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,17 +56,17 @@ class Program:
 
     def link(self, uses: list[Use]) -> list[tuple[Use, Symbol]]:
         """Hand each use to its symbol, with `ref` cut down to the steps that go inside it."""
-        # Calls come first: they tell which classes have only module-level instances.
+        # A first pass finds which classes have only module-level instances, and the names that
+        # only a write defines.
         for use in uses:
-            if use.op == "call" and (made := self.find(use.scope, use.ref)):
+            if use.op not in READS:
+                self._target(use)
+            elif use.op == "call" and (made := self.find(use.scope, use.ref)):
                 made.marks.add("called-late" if use.scope.kind == "function" else "called-early")
         self._found.clear()
         linked = []
         for use in uses:
-            rebinds = use.op in ("rebind", "reset", "count")
-            symbol, rest = self._resolve(use.scope.module, use.ref, rebinds)
-            if symbol and rest and use.op not in READS:
-                symbol, rest = self._implied(symbol, rest, use)
+            symbol, rest = self._target(use)
             if symbol:
                 use.ref = rest
                 symbol.uses.append(use)
@@ -93,13 +94,18 @@ class Program:
                 imported = first and first.kind == "alias" and len(ref) == 1
                 yield first.refs[0][-1] if first and imported else ref[-1]
 
-    def _implied(self, owner: Symbol, rest: Ref, use: Use) -> tuple[Symbol | None, Ref]:
-        """A write can make a name that nothing defines, such as `cls.instance`."""
+    def _target(self, use: Use) -> tuple[Symbol | None, Ref]:
+        rebinds = use.op in ("rebind", "reset", "count")
+        owner, rest = self._resolve(use.scope.module, use.ref, rebinds)
+        if not owner or not rest or use.op in READS:
+            return owner, rest
+        # A write can make a name that nothing defines, such as `cls.instance`.
         if owner.kind == "external":
             module, name = use.scope.module, ".".join((owner.name, rest[0]))
             if rest[0] == ITEM or (rest[1:] and name != "os.environ"):
                 return None, ()
             made = Symbol(name, "container" if rest[1:] else "value", module, use.line, module.file)
+            made.marks.add("bounded")
             return module.members.setdefault(name, made), rest[1:]
         if owner.kind in ("module", "class", "function") and rest[0] != ITEM and not rest[1:]:
             made = owner.add(rest[0], "value", use.line)
@@ -110,8 +116,9 @@ class Program:
     def _resolve(self, module: Symbol, ref: Ref, rebinds: bool) -> tuple[Symbol | None, Ref]:
         key = module, ref, rebinds
         if key not in self._found:
-            self._found[key] = None, ()  # The answer for an import cycle.
-            self._found[key] = self._follow(module, ref, rebinds) if ref else (None, ())
+            self._found[key] = None, ()  # The answer for an import cycle, or an endless chain.
+            with suppress(RecursionError):
+                self._found[key] = self._follow(module, ref, rebinds) if ref else (None, ())
         return self._found[key]
 
     def _follow(self, module: Symbol, ref: Ref, rebinds: bool) -> tuple[Symbol | None, Ref]:

@@ -69,6 +69,7 @@ _SETUP = re.compile(
     r"|set_default|set_global|for_tests?|for_testing)(_|$)"
 )
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
+_POOLING = ("append", "extend", "update")
 _AT_IMPORT = ("__init_subclass__", "__set_name__")
 
 
@@ -146,6 +147,11 @@ def _early(scope: Symbol, also: tuple[str, ...], depth: int = 3) -> bool:
     return all(_early(caller, also, depth - 1) for caller in callers)
 
 
+def _is_setup(function: Symbol) -> bool:
+    in_command = {"cli", "__main__"}.intersection(function.module.name.split("."))
+    return bool(in_command or _SETUP.search(function.short))
+
+
 def _locked(use: Use) -> bool:
     """Whether a lock is held here, or by every caller."""
     calls = [] if use.lock else _calls(use.scope)
@@ -182,7 +188,9 @@ def _state(program: Program, symbol: Symbol) -> Iterator[Finding]:
             return
     if verdict := _judge(symbol, writes, reads):
         rule, severity, causes = verdict
-        if _WARN_ONCE.search(symbol.short) or all(_SETUP.search(u.scope.short) for u in causes):
+        # A weak table's entries belong to their keys, and go with them.
+        mild = "weak" in symbol.marks or _WARN_ONCE.search(symbol.short)
+        if mild or all(_is_setup(use.scope) for use in causes):
             severity = "low"
         yield _finding(rule, severity, symbol.name, symbol, writes, reads)
 
@@ -212,16 +220,21 @@ def _judge(
     if leaks := [u for u in rebinds if u.from_caller and u.op == "rebind" and u not in builds]:
         return "global-rebound", "high", leaks
     fed = [use for use in unlocked if use.from_caller and use not in drops]
-    # A list has no keys, so whoever reads it gets everyone's entries.
-    if pooled := [u for u in fed if u.method in ("append", "extend") and u.ref == (ITEM,)]:
+    # With no key of the request's own, whoever reads it gets everyone's entries.
+    if pooled := [use for use in fed if use.method in _POOLING and use.ref == (ITEM,)]:
         return "shared-container", "high", pooled
     grows = [use for use in writes if use.op == "grow"]
-    if grows and not (drops or rebinds or "bounded" in symbol.marks) and symbol.kind != "object":
+    if (
+        grows
+        and not (drops or rebinds or symbol.marks & {"bounded", "weak"})
+        and symbol.kind != "object"
+    ):
         added = [use for use in grows if use.from_caller]
         if not all(use in builds and not use.method for use in added):
             return "unbounded-registry", "medium", added
     if builds and all(use.scope in tested or use in drops for use in writes):
-        if first_wins := [use for use in builds if not use.ref and use.from_caller]:
+        first_wins = [use for use in builds if not use.ref and use.from_caller]
+        if first_wins and "instance" not in symbol.marks:  # There, `self` is not the caller's.
             return "unlocked-cache" if unlocked else "global-rebound", "high", first_wins
         if not unlocked:
             return ("unbounded-registry", "low", grows) if grows and not drops else None
@@ -230,9 +243,10 @@ def _judge(
         counts = [use for use in unlocked if use.op != "reset"]
         return "global-rebound", "medium" if counts else "low", counts or writes
     # Entries under a key are less likely to reach the wrong request than a fixed slot is.
-    if slots := [use for use in fed if use.op != "grow" or use.method == "update"]:
+    if slots := [use for use in fed if use.op != "grow"]:
         return "shared-container", "high", slots
-    return "shared-container", "medium" if unlocked else "low", unlocked or writes
+    serious = unlocked and len(drops) < len(writes)
+    return "shared-container", "medium" if serious else "low", unlocked or writes
 
 
 def _limits(scope: Symbol, by_scope: dict[Symbol, list[tuple[Use, Symbol]]]) -> Iterator[Finding]:

@@ -70,6 +70,19 @@ class Scanner(Scopes):
         op = "reset" if op == "rebind" and is_blank(value) else op
         self.note(ref, op, target.lineno, from_caller).builds_table = is_container(value)
 
+    def assign(self, targets: list[ast.expr], value: ast.expr | None) -> None:
+        frame, start = self.frame, len(self.frame.uses)
+        from_caller = self.walk([value])
+        made_from = [use for use in frame.uses[start : start + 20] if use.op in READS]
+        for target in targets:
+            if isinstance(target, ast.Name):
+                frame.made_from[target.id] = made_from
+            self.write(target, "rebind", value, from_caller)
+            match value:
+                case ast.Call(ast.Attribute(var, "set"), [_]):
+                    taken = Use(ref_of(var), "edit", value.lineno, frame.symbol, 0, 0)
+                    frame.tokens[ref_of(target)] = taken, frame.yields
+
     def visit_Constant(self, node: ast.Constant) -> None:
         pass
 
@@ -82,22 +95,18 @@ class Scanner(Scopes):
     visit_Attribute = visit_Subscript = visit_Name
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> None:
-        frame, start = self.frame, len(self.frame.uses)
-        from_caller = self.walk([node.value])
-        made_from = [use for use in frame.uses[start : start + 20] if use.op in READS]
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-            if isinstance(target, ast.Name):
-                frame.made_from[target.id] = made_from
-            if node.value or isinstance(target, ast.Name):
-                self.write(target, "rebind", node.value, from_caller)
-            match node:
-                case ast.AnnAssign(ast.Name(name), hint) if frame.symbol.kind == "class":
-                    if "ClassVar" not in ast.unparse(hint):
-                        frame.symbol.members[name].marks.add("annotated")
-            match node.value:
-                case ast.Call(ast.Attribute(var, "set"), [_]):
-                    taken = Use(ref_of(var), "edit", node.lineno, frame.symbol, 0, 0)
-                    frame.tokens[ref_of(target)] = taken, frame.yields
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                for target, value in zip(targets, values, strict=True):
+                    self.assign([target], value)
+            case ast.Assign(targets, value):
+                self.assign(targets, value)
+            case ast.AnnAssign(ast.Name(name), hint) if self.frame.symbol.kind == "class":
+                self.assign([node.target], node.value)
+                if "ClassVar" not in ast.unparse(hint):
+                    self.frame.symbol.members[name].marks.add("annotated")
+            case _ if node.value or isinstance(node.target, ast.Name):
+                self.assign([node.target], node.value)
 
     visit_AnnAssign = visit_NamedExpr = visit_Assign
 
@@ -135,8 +144,8 @@ class Scanner(Scopes):
             self.generic_visit(node)
             for use in self.uses[start:]:  # What a script starts is not part of its import.
                 use.op = "read"
-        else:
-            self.walk([node.test], "test")
+        else:  # A test that only refuses is not the test of a cache.
+            self.walk([node.test], "read" if isinstance(node.body[-1], ast.Raise) else "test")
             self.walk([*node.body, *node.orelse])
 
     visit_IfExp = visit_If

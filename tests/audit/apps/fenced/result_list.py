@@ -1,0 +1,19 @@
+"""Each request has its own results, and takes its slot before it waits."""
+
+from ringfence.assign import Assigner
+
+
+async def backend(ctx, target, agent):
+    """The application's call to its issue tracker goes here."""
+
+
+assigner = Assigner(backend, max_calls=1)
+
+
+async def assign(ctx, issue_number):
+    outcome = await assigner.assign(ctx, issue_number=issue_number, agent="copilot")
+    return "skipped" if outcome.skipped else "assigned"
+
+
+def assigned(ctx):
+    return assigner.ledger(ctx).assigned

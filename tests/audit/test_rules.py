@@ -1,0 +1,55 @@
+"""What is a finding, and what is not. The cases are in cases.txt."""
+
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ringfence.audit.project import audit
+from tests.audit.support import summary, write
+
+TEXT = (Path(__file__).parent / "cases.txt").read_text()
+CASES = dict(case.split("\n", 1) for case in TEXT.split("\n=== ")[1:])
+
+
+def files_of(case):
+    parts = re.split(r"(?m)^--- (.+)\n", re.sub(r"(?m)^> .*\n", "", case))
+    return dict(zip(["app.py", *parts[1::2]], parts[::2], strict=True))
+
+
+@pytest.mark.parametrize("title", CASES)
+def test_case(tmp_path, title):
+    expected = re.findall(r"(?m)^> (.*)", CASES[title])
+    assert summary(write(tmp_path, files_of(CASES[title]))) == expected
+
+
+def test_a_finding_names_its_writers_and_readers_in_every_file(tmp_path):
+    files = {
+        "state.py": "\nitems = []\nitems.append(0)",
+        "writer.py": "import state\ndef add(x):\n    state.items.append(x)",
+        "reader.py": "from state import items\nclass View:\n    def get(self): return items[0]",
+    }
+    [finding] = audit([write(tmp_path, files)]).findings
+    assert (finding.file, finding.line) == (tmp_path / "state.py", 2)
+    assert finding.writers == ((tmp_path / "writer.py", 3, "writer.add"),)
+    assert finding.readers == ((tmp_path / "reader.py", 3, "reader.View.get"),)
+
+
+def test_a_long_chain_of_imports_is_survived(tmp_path):
+    files = {f"m{n}.py": f"from m{n + 1} import items" for n in range(600)}
+    files["app.py"] = "from m0 import items\nmine = []\ndef f(x): items.pop(), mine.append(x)"
+    assert summary(write(tmp_path, files)) == ["high shared-container app.mine"]
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(case=st.sampled_from(list(CASES.values())), random=st.randoms(use_true_random=True))
+def test_scrambled_programs_are_read_or_reported(tmp_path, case, random):
+    source = files_of(case)["app.py"]
+    words = re.findall(r"\w+", source) or ["x"]
+    source = re.sub(
+        r"\w+", lambda m: random.choice(words) if random.random() < 0.04 else m[0], source
+    )
+    result = audit([write(tmp_path, {"app.py": source})])
+    assert result.files + len(result.unread) == 1
