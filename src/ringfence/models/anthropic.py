@@ -53,7 +53,10 @@ class AnthropicModel(HttpModel):
         url, key = locate("ANTHROPIC", "https://api.anthropic.com", base_url, api_key)
         root = url.path.removesuffix("/v1/messages").removesuffix("/v1")
         url = url._replace(path=f"{root}/v1/messages")
-        headers = {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+        # Not 2026-10-21, which refuses `temperature`. Other servers copy this version too.
+        headers = {"anthropic-version": "2023-06-01"}
+        if key:  # Anthropic's SDK has moved to the first, and older gateways know only the second.
+            headers |= {"authorization": f"Bearer {key}", "x-api-key": key}
         super().__init__(name, url, headers, settings, max_retries, connect_timeout, idle_timeout)
 
     def _reader(self, request: ModelRequest, settings: ModelSettings) -> MessagesReader:

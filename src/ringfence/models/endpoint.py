@@ -47,9 +47,11 @@ def _parse(text: str) -> SplitResult:
     return url._replace(path=url.path.rstrip("/"), fragment="")
 
 
-def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
-    """A user's headers, in lower case so that they replace ours."""
-    for name, value in (headers or {}).items():
+def overlaid(ours: dict[str, str], theirs: Mapping[str, str] | None) -> dict[str, str]:
+    """Our headers under a user's, whatever the case of their names."""
+    if not theirs:
+        return ours
+    for name, value in theirs.items():
         if not (
             isinstance(name, str)
             and isinstance(value, str)
@@ -60,4 +62,9 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
                 "extra_headers holds a header that is not valid. Use a plain name, and one line "
                 "of text as its value."
             )
-    return {name.lower(): value for name, value in (headers or {}).items()}
+    theirs = {name.lower(): value for name, value in theirs.items()}
+    # A key that we send in two headers must go from both, or it might serve in place of theirs.
+    both = ("authorization", "x-api-key")
+    if theirs.keys() & both and ours.get(both[0]) == f"Bearer {ours.get(both[1])}":
+        ours = {name: value for name, value in ours.items() if name not in both}
+    return ours | theirs

@@ -38,7 +38,8 @@ class ModelNames:
     def get(self, name: str) -> Model:
         """The model of this name. The environment is read when the name is first asked for."""
         with self._lock:
-            model = self._models[name] = self._models.pop(name, None) or _build(name)
+            model = self._models.pop(name) if name in self._models else _build(name)
+            self._models[name] = model
             if len(self._models) > MAX_MODELS:
                 # The least recently used. Its connections close when its last run lets go of it.
                 del self._models[next(iter(self._models))]

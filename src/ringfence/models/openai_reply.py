@@ -25,6 +25,8 @@ class _Call:
     name: str = ""
     parts: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    # Only a name came again. That starts a call if arguments follow, and otherwise means nothing.
+    echo: bool = False
 
     def ends_before(self, id: str, name: str, text: str) -> bool:
         """Whether a fragment under this call's index starts another call."""
@@ -33,7 +35,8 @@ class _Call:
         if name != self.name or (id and self.id and id != self.id):
             return True
         # Some servers repeat the name in every fragment, so only a second object is a sign.
-        if not (self.parts and self.parts[-1].rstrip().endswith("}") and text.startswith("{")):
+        opens = text.startswith("{") or not (text or id or self.id)
+        if not (opens and self.parts and self.parts[-1].rstrip().endswith("}")):
             return False
         try:
             json.loads("".join(self.parts))
@@ -109,18 +112,18 @@ class ChatReader(Reader):
 
     def _fragment(self, fragment: dict[str, Any], *, first: bool) -> None:
         function = fragment.pop("function", None) or {}
-        index, id = fragment.pop("index", None), str(fragment.pop("id", None) or "")
+        index, ref = fragment.pop("index", None), str(fragment.pop("id", None) or "")
         name, text = function.pop("name", None) or "", function.pop("arguments", None)
         if not isinstance(text, str):
             text = "" if text is None else json.dumps(text)
-        call = self._open.get((index, id)) or self._open.get(index)
-        if call is None or call.ends_before(id, name, text) or (name and call.name and not first):
-            call = _Call()
+        call = self._open.get((index, ref)) or self._open.get(index)
+        if call is None or call.ends_before(ref, name, text) or (name and call.name and not first):
+            call = _Call(echo=bool(call and first and not ref and name == call.name))
             self._calls.append(call)
-        call.id, call.name = call.id or id, call.name or name
+        call.id, call.name = call.id or ref, call.name or name
         self._open[index] = self._open[None] = call
-        if id:
-            self._open[index, id] = call
+        if ref:
+            self._open[index, ref] = call
         if text:
             call.parts.append(text)
         fragment.pop("type", None)
@@ -133,7 +136,11 @@ class ChatReader(Reader):
             raise self.refusal("".join(self._refusal) or "a content filter stopped the reply")
         cut = self.stop in _CUT
         text, thoughts = mend("".join(self._text)), mend("".join(self._thoughts))
-        calls = tuple(self.call(c.name, "".join(c.parts), c.id, c.extra, cut) for c in self._calls)
+        calls = tuple(
+            self.call(call.name, "".join(call.parts), call.id, call.extra, cut)
+            for call in self._calls
+            if call.parts or not call.echo
+        )
         if self._tools and not (calls or cut):
             text, calls = text_calls.recover(text, self._tools)
         if self._holding and text:

@@ -62,11 +62,15 @@ class Pools:
     async def wait(self, awaitable: Awaitable[T], patience: float) -> T:
         """Wait for the server. Only this counts as idle time: a slow watcher does not."""
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(None) as timer:
+                # Even when cancelled, a timer keeps its context until the loop next tidies up.
+                Context().run(timer.reschedule, asyncio.get_running_loop().time() + patience)
                 return await awaitable
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             cause, fix, retry = _diagnose(error)
-            raise Failure(cause, fix, retry=retry, said=error) from None
+            # The whole text of a response error would quote the proxy's URL, password and all.
+            said = error.message if isinstance(error, aiohttp.ClientResponseError) else error
+            raise Failure(cause, fix, retry=retry, said=said) from None
 
     async def read(self, response: aiohttp.ClientResponse, patience: float) -> bytes:
         """The next bytes of a body, or `b""` at its end."""

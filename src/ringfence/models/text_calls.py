@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +85,7 @@ def _from_xml(body: str, named: dict[str, Tool]) -> dict[str, Any] | None:
         given[key] = value.removeprefix("\n").removesuffix("\n")
         wanted = json.dumps(named[name].parameters.get("properties", {}).get(key))
         # The form has no quotes, so only the schema can tell the text "7" from the number.
-        if not re.search('"string"', wanted) or re.search('"(array|object)"', wanted):
+        if '"string"' not in wanted or '"array"' in wanted or '"object"' in wanted:
             with suppress(ValueError):
                 given[key] = json.loads(value)
     return {"name": name, "arguments": given}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import SplitResult, parse_qsl
 
 from ringfence.errors import LimitError, ModelError, UsageError
-from ringfence.models.endpoint import checked_headers
+from ringfence.models.endpoint import overlaid
 from ringfence.models.failures import Failure, gist
 from ringfence.models.protocol import Emit, ModelReply, ModelRequest, ModelSettings
 from ringfence.models.sse import EventParser
@@ -56,7 +56,8 @@ class HttpModel(ABC):
         self.name = name
         self._url = url
         self._settings = settings or ModelSettings()
-        self._private = headers | checked_headers(self._settings.extra_headers)
+        headers = {"content-type": "application/json", "user-agent": "ringfence", **headers}
+        self._headers = overlaid(headers, self._settings.extra_headers)
         self._key = f"{self.provider}:{url.netloc}"
         self._max_retries = max_retries
         self._connect_timeout, self._idle_timeout = connect_timeout, idle_timeout
@@ -91,17 +92,19 @@ class HttpModel(ABC):
         """
         settings = _settle(self._settings, request)
         body = self._body(request, settings)
+        theirs = request.settings.extra_headers if request.settings else None
+        headers = overlaid(self._headers, theirs)
         pools = self._pools or self._open()
         attempt = 0
         while True:
             exchange = _Exchange(self._reader(request, settings), request.emit, self._idle_timeout)
             try:
-                return await exchange.run(pools, body, self._headers(request))
+                return await exchange.run(pools, body, headers)
             except Failure as failure:
                 wait, status = failure.wait(attempt, request.deadline), failure.status
                 attempt += 1
                 if wait is None or exchange.shown or attempt > self._max_retries:
-                    message = failure.explain(repr(self), attempt, self._secrets(request, pools))
+                    message = failure.explain(repr(self), attempt, self._secrets(headers, pools))
                     break
             await asyncio.sleep(wait)
         # Raised out here so that it has no __context__: aiohttp's errors hold the headers.
@@ -114,15 +117,9 @@ class HttpModel(ABC):
             self._pools = self._pools or Pools(self._url.geturl(), self._connect_timeout)
             return self._pools
 
-    def _headers(self, request: ModelRequest) -> dict[str, str]:
-        headers = {"content-type": "application/json", "user-agent": "ringfence", **self._private}
-        if request.settings and request.settings.extra_headers:
-            headers |= checked_headers(request.settings.extra_headers)
-        return headers
-
-    def _secrets(self, request: ModelRequest, pools: Pools) -> Iterator[str]:
+    def _secrets(self, headers: dict[str, str], pools: Pools) -> Iterator[str]:
         public = ("content-type", "user-agent", "anthropic-version", "anthropic-beta")
-        values = [value for name, value in self._headers(request).items() if name not in public]
+        values = [value for name, value in headers.items() if name not in public]
         values += [value for _, value in parse_qsl(self._url.query)]
         if pools.proxy:
             values += (pools.proxy.password or "", pools.proxy.raw_password or "")

@@ -27,7 +27,8 @@ def dump(value: object) -> bytes:
         return to_json(value, inf_nan_mode="null", fallback=dict)
     except ValueError:
         try:
-            return mend(json.dumps(value, ensure_ascii=False, default=dict)).encode()
+            text = mend(json.dumps(value, ensure_ascii=False, default=dict))
+            return to_json(from_json(text), inf_nan_mode="null")
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(
                 f"A request holds a value that is not JSON ({error}). Check extra_body, and any "

@@ -1,0 +1,33 @@
+"""Small things that the tests of the providers share."""
+
+from ringfence.models import Message, ModelRequest
+from ringfence.tools import tool
+
+PROMPT = Message("user", "Hi")
+
+
+@tool
+def add(a: int, b: int = 0) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@tool
+def note(text: str = "", tags: list[str] | None = None) -> str:
+    """Take a note."""
+    return text
+
+
+def ask(model, *messages, **fields):
+    return model.respond(ModelRequest(messages=messages or (PROMPT,), **fields))
+
+
+class Watcher(list):
+    async def __call__(self, kind, text):
+        self.append((kind, text))
+
+    def __bool__(self):
+        return True
+
+    def shown(self, kind="text"):
+        return "".join(text for which, text in self if which == kind)

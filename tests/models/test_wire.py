@@ -1,0 +1,241 @@
+"""Requests in both formats, with the vendors' own SDKs as the judges."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from types import MappingProxyType, SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+from anthropic.types.message_create_params import MessageCreateParamsStreaming
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+from pydantic import TypeAdapter
+
+from ringfence.errors import UsageError
+from ringfence.models import Image, Message, ModelSettings, ToolCall
+from tests.models.asking import PROMPT, add, ask, note
+from tests.models.server import KEY, Turn
+
+PICTURES = (Image.load(b"\x89PNG...."), Image("https://pictures.test/cat.png"))
+ODD_CALLS = (
+    ToolCall("add", '{"a": ', "functions.add:0"),
+    ToolCall("multi.tool", "[1]", "long" * 30, extra={"openai:other.test": {"seal": 1}}),
+    ToolCall("", MappingProxyType({"a": float("nan")}), "\ud800"),
+    ToolCall("note", {"text": "\ud800", "n": float("inf")}, "ok"),
+)
+ROUGH = (
+    Message("user", "The document"),
+    Message("user", ""),
+    Message("user", "Half a \ud83d", images=PICTURES),
+    Message("user", "", images=PICTURES),
+    Message("assistant", ""),
+    Message("user", "Try again", is_error=True),
+    Message("assistant", "\n", ODD_CALLS, reasoning="Hm", extra={"anthropic:other.test": {}}),
+    *(Message("tool", "", tool_call_id=call.id, is_error=True) for call in ODD_CALLS),
+    Message("user", " "),
+    Message("assistant", "Done"),
+    PROMPT,
+)
+
+
+@pytest.fixture(scope="module")
+def judge():
+    types = {"openai": CompletionCreateParamsStreaming, "anthropic": MessageCreateParamsStreaming}
+    adapters = {wire: TypeAdapter(kind) for wire, kind in types.items()}
+
+    def drain(value):  # The SDKs' lists are Iterables, which pydantic checks only as they are read.
+        if isinstance(value, dict):
+            return {key: drain(item) for key, item in value.items()}
+        return [*map(drain, value)] if isinstance(value, list | Iterator) else value
+
+    def judged(wire, request):
+        body = json.loads(request.body.decode(), parse_constant=pytest.fail)
+        # Equal, so there is no field that the SDK does not know and would have dropped.
+        assert drain(adapters[wire].validate_python(body)) == body
+        return body
+
+    return judged
+
+
+@pytest.mark.parametrize("choice", [None, "auto", "none", "required", "add"])
+async def test_a_rough_history_makes_a_valid_request(server, wire, judge, choice):
+    settings = ModelSettings(tool_choice=choice, max_tokens=50)
+    await ask(server.model(wire), *ROUGH, instructions="Be", tools=(add, note), settings=settings)
+    messages = judge(wire, server.requests[0])["messages"]
+    assert all(a["role"] != b["role"] or a["role"] == "tool" for a, b in pairwise(messages))
+    if wire == "openai":
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        results = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+        assert max(map(len, results)) <= 40
+        names = [call["function"]["name"] for call in calls]
+        given = [json.loads(call["function"]["arguments"]) for call in calls]
+    else:
+        blocks = [block for message in messages for block in message["content"]]
+        assert all(block.get("text", "x").strip() for block in blocks)
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        results = [block["tool_use_id"] for block in blocks if block.get("is_error")]
+        names, given = [call["name"] for call in calls] + results, [call["input"] for call in calls]
+    assert [call["id"] for call in calls] == results
+    assert len(set(results)) == 4
+    assert all(re.fullmatch(r"[\w-]{1,64}", name) for name in names)
+    assert given == [{}, {}, {"a": None}, {"text": "\ufffd", "n": None}]
+    kinds = [part["type"].removesuffix("_url") for part in messages[wire == "openai"]["content"]]
+    assert kinds.count("image") == 4
+    assert "Half a \ufffd".encode() in server.requests[0].body
+
+
+TURNS = [
+    Turn("Caf\u00e9 \U0001f642"),
+    Turn("Adding.", [("add", {"a": 1, "b": 2}), ("note", {"text": '"}{'})], "Let me see"),
+]
+
+
+@pytest.mark.parametrize("turn", TURNS)
+async def test_openais_parser_agrees(server, turn):
+    server.play(turn)
+    ours = await ask(server.model())
+    async with (
+        openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client,
+        client.chat.completions.stream(model="m", messages=[]) as stream,
+    ):
+        theirs = await stream.get_final_completion()
+    message, usage = theirs.choices[0].message, theirs.usage
+    assert ours.message.content == message.content == turn.text
+    assert ours.message.tool_calls == tuple(
+        ToolCall(c.function.name, c.function.arguments, c.id) for c in message.tool_calls or ()
+    )
+    assert (ours.input_tokens, ours.output_tokens) == (usage.prompt_tokens, usage.completion_tokens)
+    assert ours.cached_tokens == usage.prompt_tokens_details.cached_tokens
+    assert len({(r.path, r.headers["authorization"]) for r in server.requests}) == 1
+
+
+@pytest.mark.parametrize("turn", TURNS)
+async def test_anthropics_parser_agrees(server, judge, turn):
+    server.play(turn)
+    model = server.model("anthropic", base_url=server.url)
+    ours = await ask(model)
+    async with (
+        anthropic.AsyncAnthropic(base_url=server.url, api_key=KEY) as client,
+        client.messages.stream(model="m", messages=[], max_tokens=1) as stream,
+    ):
+        theirs = await stream.get_final_message()
+    await ask(model, PROMPT, ours.message, PROMPT)
+    sent = judge("anthropic", server.requests[2])["messages"][1]["content"]
+    assert sent == [block.model_dump(exclude_none=True) for block in theirs.content]
+    usage = theirs.usage
+    assert (ours.cached_tokens, ours.output_tokens) == (12, usage.output_tokens)
+    assert ours.input_tokens == usage.input_tokens + usage.cache_creation_input_tokens + 12
+    assert len({(r.path, r.headers["authorization"]) for r in server.requests}) == 1
+    assert server.requests[0].headers["anthropic-version"] == "2023-06-01"
+
+
+async def test_user_messages_in_a_row_become_one(server):
+    await ask(server.model(), Message("user", 'a"'), Message("assistant"), Message("user", "b\\"))
+    assert server.requests[0].json["messages"] == [{"role": "user", "content": 'a"\n\nb\\'}]
+
+
+async def test_a_message_and_a_tool_are_encoded_once(server, wire):
+    model, message = server.model(wire), Message("user", "Hi")
+    await ask(model, message, tools=(add,))
+    first = message._wire, add._wire
+    await ask(model, message, tools=(add,))
+    assert message._wire is first[0]
+    assert add._wire is first[1]
+    assert server.requests[0].body == server.requests[1].body
+
+
+async def test_the_agents_settings_win_field_by_field(server, wire):
+    mine = ModelSettings(
+        temperature=1,
+        max_tokens=9,
+        extra_body={"top_p": 0.5, "seed": 1},
+        extra_headers={"A": "model", "B": "model"},
+    )
+    body = {"seed": 2, "stream_options": None, "tools": [{"own": 1}]}
+    theirs = ModelSettings(temperature=0, extra_body=body, extra_headers={"b": "agent"})
+    await ask(server.model(wire, settings=mine), settings=theirs, tools=(add,))
+    [request] = server.requests
+    assert request.body.count(b'"tools"') == 1
+    assert {**request.json, "messages": None} == {
+        "model": "m",
+        "stream": True,
+        "messages": None,
+        "tools": [{"own": 1}],
+        "temperature": 0,
+        "max_tokens": 9,
+        "top_p": 0.5,
+        "seed": 2,
+    }
+    assert (request.headers["a"], request.headers["b"]) == ("model", "agent")
+
+
+async def test_a_forced_tool_binds_only_the_first_turn(server, wire):
+    model = server.model(wire, settings=ModelSettings(tool_choice="add"))
+    later = Message("assistant", "", (ToolCall("add", id="x"),)), Message("tool", tool_call_id="x")
+    await ask(model, tools=(add,))
+    await ask(model, PROMPT, *later, tools=(add,))
+    await ask(model)
+    assert ["add" in str(r.json.get("tool_choice")) for r in server.requests] == [
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(UsageError, match="no such tool"):
+        await ask(model, tools=(note,))
+
+
+async def test_a_value_that_is_not_json_fails_before_anything_is_sent(server, wire):
+    with pytest.raises(UsageError, match="extra_body"):
+        await ask(server.model(wire), settings=ModelSettings(extra_body={"a": object()}))
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("host", "fields"),
+    [
+        ("models.test", {"max_tokens"}),
+        ("mine.openai.azure.com", {"max_completion_tokens", "tool_choice", "tools"}),
+        ("api.openai.com", {"max_completion_tokens", "tool_choice", "tools"}),
+    ],
+)
+def test_openais_own_servers_get_their_own_fields(server, judge, host, fields):
+    settings = ModelSettings(max_tokens=5, tool_choice="none")
+    request = SimpleNamespace(instructions="", messages=(PROMPT,), tools=(add,))
+    body = server.model(base_url=f"https://{host}/v1")._body(request, settings)
+    usual = {"model", "messages", "stream", "stream_options"}
+    assert judge("openai", SimpleNamespace(body=body)).keys() - usual == fields
+
+
+async def test_cache_markers_end_each_stable_part(server):
+    model = server.model("anthropic")
+    for _ in range(2):
+        await ask(model, *ROUGH, instructions="Be", tools=(add, note))
+    body = server.requests[1].json
+    for marked in (body["tools"], body["system"], body["messages"][-1]["content"]):
+        assert marked[-1]["cache_control"] == {"type": "ephemeral"}
+    assert server.requests[1].body.count(b"cache_control") == 3
+    off = ModelSettings(extra_body={"cache_control": None})
+    await ask(model, *ROUGH, instructions="Be", tools=(add, note), settings=off)
+    assert b"cache_control" not in server.requests[2].body
+
+
+async def test_anthropics_token_limit_leaves_room_for_thinking(server):
+    thinking = {"thinking": {"type": "enabled", "budget_tokens": 10_000}}
+    await ask(server.model("anthropic"), settings=ModelSettings(extra_body=thinking))
+    assert server.requests[0].json["max_tokens"] == 18_192
+
+
+async def test_a_schema_is_made_acceptable_and_left_unchanged(server):
+    branches = [{"properties": {"a": {}}}, {"required": ["b"]}]
+    odd = SimpleNamespace(name="t", description="", parameters={"anyOf": branches}, _wire=None)
+    for wire in ("anthropic", "openai"):
+        await ask(server.model(wire), tools=(odd,))
+    first, second = (request.json["tools"][0] for request in server.requests)
+    assert first["input_schema"] == {"type": "object", "properties": {"a": {}}}
+    assert second["function"]["parameters"] == {
+        "type": "object",
+        "properties": {},
+        "anyOf": branches,
+    }
