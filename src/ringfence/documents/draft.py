@@ -29,9 +29,10 @@ class Draft:
         # Replaced, never changed, so readers need no lock.
         self.changes: dict[str, Change] = {}
 
-    def pin(self, document: Document) -> None:
+    def pin(self, owner: str, id: str) -> None:
         """Before the run starts: work from this version, whatever others write meanwhile."""
-        self.changes = {document.id: Change(document, document)}
+        document = self._shelf.load(owner, id)
+        self.changes = {id: Change(document, document)}
 
     def load(self, owner: str, id: str, version: int | None = None) -> Document:
         change = self.changes.get(id)

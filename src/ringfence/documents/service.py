@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from ringfence.agent import Hook
 from ringfence.context import RequestContext
 from ringfence.documents.draft import Draft, active_draft, in_plan
-from ringfence.documents.shelf import Document, DocumentInfo, Shelf, new_id
+from ringfence.documents.shelf import Document, DocumentInfo, Shelf, new_id, owner_of
 from ringfence.documents.tools import DocumentTools
 from ringfence.errors import BusinessRuleViolation, ConflictError, LimitError, UsageError
 from ringfence.models import ModelReply, ModelRequest
@@ -122,9 +122,7 @@ class Documents(Hook):
         return await proceed(await self._tools.show(ctx, request))
 
     def _readable(self, ctx: RequestContext) -> tuple[str, Shelf | Draft]:
-        if not isinstance(ctx, RequestContext):
-            raise UsageError(f"ctx is {ctx!r:.40}. Pass the RequestContext first.")
-        owner, draft = ctx.require_owner(), active_draft.get(ctx=ctx)
+        owner, draft = owner_of(ctx), active_draft.get(ctx=ctx)
         return owner, draft if draft and draft.store is self._shelf.store else self._shelf
 
     def _writable(self, ctx: RequestContext) -> tuple[str, Shelf | Draft]:

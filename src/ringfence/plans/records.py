@@ -1,0 +1,91 @@
+"""Plans in a store. Each move is a compare-and-swap, so of any racers exactly one makes it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from time import time
+from typing import Literal, TypeAlias
+
+from ringfence.documents.shelf import FORMAT, new_id, readable
+from ringfence.errors import ConflictError, NotFoundError
+from ringfence.store import Record, Store, Write
+
+PLAN, DRAFT = "plan", "plan-draft"
+MAX_TEXT_CHARS = 100_000
+Status: TypeAlias = Literal[
+    "strategize", "execute", "apply", "applied", "cancelled", "failed", "error"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A plan, as it was when the call returned.
+
+    Attributes:
+        id: The plan's id.
+        status: `strategize` (created), `execute` (the agent is working), `apply` (the draft is
+            ready), `applied`, `cancelled`, `failed` (the agent stopped short) or `error`.
+        goal: The agent's prompt.
+        document: The id of the document that the agent starts on.
+        summary: The agent's last text, once it has stopped.
+        reason: Why the status is `failed` or `error`.
+    """
+
+    id: str
+    status: Status
+    goal: str
+    document: str
+    summary: str = ""
+    reason: str = ""
+
+
+def as_plan(record: Record) -> Plan:
+    fields = ("status", "goal", "document", "summary", "reason")
+    return Plan(record.id, *(record.data[field] for field in fields))
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """One owner's plans."""
+
+    store: Store
+    owner: str
+
+    def add(self, goal: str, document: str) -> Record:
+        data = {"format": FORMAT, "status": "strategize", "goal": goal, "document": document}
+        record = Record(new_id("plan"), 1, data | {"summary": "", "reason": "", "expires": 0})
+        self.store.write(self.owner, Write(PLAN, record.id, record.data, 0))
+        return record
+
+    def read(self, id: str) -> Record:
+        record = self.store.get(self.owner, PLAN, id)
+        if record is None:
+            raise NotFoundError(f"There is no plan {id!r:.80}. List the plans to find its id.")
+        readable(record)
+        return record
+
+    def settled(self, record: Record) -> Record:
+        """The plan, after giving up on a worker whose lease has run out. Any reader does this."""
+        while readable(record)["status"] == "execute" and record.data["expires"] < time():
+            reason = "The worker died or stalled, and its lease ran out. Create a new plan."
+            record = self.move(record, status="error", reason=reason) or self.read(record.id)
+        return record
+
+    def load(self, id: str) -> Record:
+        return self.settled(self.read(id))
+
+    def move(self, record: Record, *also: Write, **fields: object) -> Record | None:
+        """Change the plan and write `also` in one transaction. `None` if someone else was first."""
+        data = record.data | fields
+        with suppress(ConflictError):
+            self.store.write(self.owner, Write(PLAN, record.id, data, record.version), *also)
+            return Record(record.id, record.version + 1, data)
+        return None
+
+    def move_working(self, id: str, *also: Write, **fields: object) -> Record:
+        """The worker's move. A plan that has left `execute` meanwhile stays as it is."""
+        while (record := self.read(id)).data["status"] == "execute":
+            if moved := self.move(record, *also, **fields):
+                return moved
+        return record
