@@ -38,7 +38,7 @@ class Symbol:
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
     # Variables: annotated, bounded, instance, mutable-default, object-default, weak. Functions:
-    # async, decorator. Classes: called-early (at import), called-late. Folders: package.
+    # async, decorator. Classes: called-early (at module level), called-late. Folders: package.
     marks: set[str] = field(default_factory=set)
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:

@@ -62,7 +62,7 @@ class Program:
             if use.op not in READS:
                 self._target(use)
             elif use.op == "call" and (made := self.find(use.scope, use.ref)):
-                made.marks.add("called-late" if use.scope.kind == "function" else "called-early")
+                made.marks.add("called-early" if use.scope.kind == "module" else "called-late")
         self._found.clear()
         linked = []
         for use in uses:

@@ -62,13 +62,15 @@ RULES = MappingProxyType(
 
 # Made for sharing, or already one per thread or per context.
 _SAFE_TYPE = re.compile(r"RequestVar|local|\w*Local\w*|\w*Proxy|\w*[lL]ogger|\w*Lock|\w*Queue")
-# Functions that usually run at start-up or at the end, and variables that only note a warning.
+# Functions and modules that seldom run beside requests.
 _SETUP = re.compile(
     r"(?i)(^|_)(\w{0,2}register|config(ure)?|setup|set_up|init(iali[sz]er?)?|(un)?install|startup"
     r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
     r"|set_default|set_global|for_tests?|for_testing)(_|$)"
 )
+_TOOLING = re.compile(r"cli|__main__|conftest|tests?|testing|test_\w+|\w+_test")
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
+_TABLE = re.compile(r"(map|table|cache|index|handlers|routes)$")
 _POOLING = ("append", "extend", "update")
 _AT_IMPORT = ("__init_subclass__", "__set_name__")
 
@@ -148,8 +150,12 @@ def _early(scope: Symbol, also: tuple[str, ...], depth: int = 3) -> bool:
 
 
 def _is_setup(function: Symbol) -> bool:
-    in_command = {"cli", "__main__"}.intersection(function.module.name.split("."))
-    return bool(in_command or _SETUP.search(function.short))
+    owner = function.parent or function
+    bases = [ref[-1] for ref in owner.refs if ref and owner.kind == "class"]
+    if any(base == "type" or base.endswith("Meta") for base in bases):
+        return function.short != "__call__"  # A metaclass's other methods make classes.
+    in_tooling = any(map(_TOOLING.fullmatch, function.module.name.split(".")))
+    return in_tooling or bool(_SETUP.search(function.short))
 
 
 def _locked(use: Use) -> bool:
@@ -212,7 +218,7 @@ def _judge(
     if not is_shared(symbol):
         # Nothing shows that requests share this instance, but a table with an invalidator is
         # usually kept for long.
-        table = any(use.builds_table for use in builds if not use.ref)
+        table = any(u.builds_table or _TABLE.search(symbol.short) for u in builds if not u.ref)
         invalidated = {use.scope for use in drops if not use.ref} - {use.scope for use in builds}
         return ("unlocked-cache", "low", writes) if table and invalidated and unlocked else None
     if "instance" in symbol.marks and not unlocked:

@@ -43,7 +43,8 @@ class Scanner(Scopes):
         self.note(ref, op or self.reading, node.lineno)
         if ref[-1] in _SHRINK and ref[1:]:  # Called here, or handed on as a callback.
             self.note((*ref[:-1], ITEM), "shrink", node.lineno).method = ref[-1]
-        if self.reading != "read":  # After `n = len(runs)`, a test of `n` is a test of `runs`.
+        # After `n = len(runs)`, a test of `n` is a test of `runs`.
+        if self.reading != "read" and len(ref) == 1:
             frame.uses += [replace(use, op=self.reading) for use in frame.made_from.get(ref[0], ())]
 
     def write(self, target: ast.expr, op: Op, value: ast.expr | None, from_caller: bool) -> None:
@@ -72,6 +73,9 @@ class Scanner(Scopes):
 
     def assign(self, targets: list[ast.expr], value: ast.expr | None) -> None:
         frame, start = self.frame, len(self.frame.uses)
+        if isinstance(value, ast.Name) and value.id in frame.imported:
+            frame.bound.update(each.id for each in targets if isinstance(each, ast.Name))
+            return  # A deferred import, which is the same for every request.
         from_caller = self.walk([value])
         made_from = [use for use in frame.uses[start : start + 20] if use.op in READS]
         for target in targets:

@@ -34,6 +34,7 @@ class _Frame:
     bound: Counter[str] = field(default_factory=Counter)
     declared: dict[str, bool] = field(default_factory=dict)  # True: global. False: nonlocal.
     aliases: dict[str, Ref] = field(default_factory=dict)
+    imported: set[str] = field(default_factory=set)
     made_from: dict[str, list[Use]] = field(default_factory=dict)
     tokens: dict[Ref, tuple[Use, int]] = field(default_factory=dict)
     awaits: int = 0
@@ -71,6 +72,7 @@ class Scopes(ast.NodeVisitor):
         frame, owner = self.frame, self.frame.symbol
         if owner.kind == "function":
             frame.bound[name] += 1
+            frame.imported.update([name] if ref else [])
             if ref := ref or (ref_of(value) if value else ()):
                 frame.aliases[name] = ref
         elif name not in owner.members or owner.members[name].kind == "value":
