@@ -20,6 +20,7 @@ from ringfence.errors import (
 from ringfence.models import ScriptedModel
 from ringfence.plans import PlanLifecycle, records
 from ringfence.store import Write, open_store
+from tests.store.racing import meeting, together
 
 FIX = ToolCall("edit_document", {"find": "teh", "replace": "the"})
 
@@ -177,19 +178,9 @@ def test_a_write_that_would_miss_the_draft_is_refused(desk):
 
 
 def test_two_threads_cannot_both_replace_one_draft_version(desk, monkeypatch):
-    both, change = threading.Barrier(2, timeout=0.2), draft.Change
-
-    def meet(*sides):
-        try:
-            both.wait()  # Under the lock the other thread cannot come.
-        except threading.BrokenBarrierError:
-            both.abort()
-        return change(*sides)
-
     def work(ctx):
-        monkeypatch.setattr(draft, "Change", meet)
-        with ThreadPoolExecutor(2) as threads:
-            list(threads.map(lambda w: desk.documents.edit(ctx, desk.id, w, "x"), ["teh", "cat"]))
+        monkeypatch.setattr(draft, "Change", meeting(draft.Change))
+        together(lambda word: desk.documents.edit(ctx, desk.id, word, "x"), "teh", "cat")
 
     plan = desk.doing(work)
     assert "\n+x x\n" in desk.plans.diff(desk.ctx, plan)
@@ -365,6 +356,19 @@ def test_max_running_refuses_and_frees_its_slots(desk, pool):
         plans.cancel(ctx, plan)
     pool.shutdown()
     assert [plan.status for plan in plans.list(ctx)] == ["cancelled"] * 3
+
+
+def test_two_callers_cannot_both_take_the_last_slot(desk, pool):
+    class Slots(dict):
+        __len__ = meeting(dict.__len__)
+
+    first = desk.plan(desk.hang, executor=pool, max_running=1)
+    plans, ctx = desk.plans, desk.ctx
+    ids, plans._workers = (first, plans.create(ctx, "Again").id), Slots()
+    outcomes = together(lambda plan: plans.execute(ctx, plan), *ids)
+    for plan in ids:
+        plans.cancel(ctx, plan)
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["LimitError", "Plan"]
 
 
 def test_an_executor_that_drops_or_refuses_a_plan_leaves_it_in_error(desk, pool):

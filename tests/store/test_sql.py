@@ -180,7 +180,10 @@ def test_the_missing_driver_names_its_extra(monkeypatch):
 
 
 def test_no_driver_loads_until_it_is_needed():
-    code = "import sys, ringfence.store as s; s.open_store('memory:'); print(*sys.modules)"
+    code = (
+        "import sys; sys.modules.pop('sqlite3', None)\n"  # coverage loads it
+        "import ringfence.plans, ringfence.store as s; s.open_store('memory:'); print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"sqlite3", "psycopg"} & set(loaded)
 

@@ -1,0 +1,40 @@
+import threading
+from bisect import insort
+
+import pytest
+
+from ringfence.errors import ConflictError
+from ringfence.store import Write, memory, open_store
+from tests.store.racing import meeting, together
+
+
+def test_two_writers_cannot_both_pass_the_version_check(monkeypatch):
+    store = open_store("memory:")
+    monkeypatch.setattr(memory, "Record", meeting(memory.Record))
+    outcomes = together(lambda n: store.write("ada", Write("k", "x", {"n": n}, 0)), 1, 2)
+    assert {type(outcome) for outcome in outcomes} == {type(None), ConflictError}
+
+
+@pytest.mark.parametrize("how", ["get", "list"])
+def test_a_reader_waits_for_the_whole_write(monkeypatch, how):
+    store, seen = open_store("memory:"), []
+    read = {"get": lambda: store.get("ada", "k", "b"), "list": lambda: store.list("ada", "k")[1:]}
+    reader = threading.Thread(target=lambda: seen.append(read[how]()))
+
+    def half_way(ids, key):
+        if key == "b":
+            reader.start()
+            reader.join(0.1)
+        insort(ids, key)
+
+    monkeypatch.setattr(memory, "insort", half_way)
+    store.write("ada", Write("k", "a", {}), Write("k", "b", {}))
+    reader.join()
+    assert seen[0]
+
+
+def test_two_closers_do_not_each_hold_half_of_the_pool(tmp_path):
+    store = open_store(f"sqlite:///{tmp_path}/db")
+    get = store._pool.get
+    store._pool.get = meeting(lambda: get(timeout=5))
+    assert together(lambda _: store.close(), 1, 2) == [None, None]
