@@ -1,0 +1,229 @@
+"""The adapter's edges, with no service: a real worker's tracer, on the in-memory broker."""
+
+import importlib.util
+import json
+import sys
+import uuid
+
+import pytest
+from celery import Celery, Task, chain
+from celery.app.trace import build_tracer
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+
+from ringfence import Budget, PromptCache, RequestContext, current_context, detach
+from ringfence.errors import ContextClosedError, MissingExtraError, UsageError
+from ringfence.integrations.celery import MAX_HEADER_CHARS, install
+from ringfence.models import ScriptedModel
+from tests.integrations.celery_tasks import NOBODY, look_and_litter
+
+ADA = ["ada", "doc", "none", None]
+
+
+def new_app(*, cache=None, install=install, **options):
+    app = Celery(broker="memory://", backend="cache+memory://", set_as_current=False, **options)
+    app.conf.task_default_queue = uuid.uuid4().hex
+    install(app, prompt_cache=cache)
+    app.seen = []
+    app.look = define(app, lambda *args: app.seen.append(look_and_litter()))
+    return app
+
+
+def define(app, fn, **options):
+    def task(*args):
+        return fn(*args)
+
+    return app.task(task, name=uuid.uuid4().hex, shared=False, **options)
+
+
+def work(app):
+    """Run each queued task on this thread, as a worker does."""
+    with app.connection() as connection:
+        queue = connection.SimpleQueue(app.conf.task_default_queue)
+        while queue.qsize():
+            message = queue.get_nowait()
+            message.ack()
+            args, kwargs, embedded = message.decode()
+            request = message.headers | embedded | {"delivery_info": message.delivery_info}
+            task = app.tasks[request["task"]]
+            build_tracer(task.name, task, app=app)(request["id"], args, kwargs, request)
+
+
+@pytest.fixture
+def app():
+    with new_app() as app:
+        yield app
+
+
+def ada():
+    return RequestContext(owner="ada", document="doc")
+
+
+def test_a_chain_keeps_its_request_and_the_next_task_has_none(app):
+    with ada():
+        chain(app.look.s(), app.look.s()).delay()
+    work(app)
+    app.look.delay()
+    work(app)
+    assert app.seen == [ADA, ADA, NOBODY]
+
+
+def test_a_task_sent_by_a_task_gets_the_request_as_it_is_then_unless_detached(app):
+    def parent():
+        current_context().document = "moved"
+        app.look.delay()
+        detach(app.look.delay)()
+
+    with ada():
+        define(app, parent).delay()
+    work(app)
+    assert app.seen == [["ada", "moved", "none", None], NOBODY]
+
+
+def test_a_message_from_a_sender_without_ringfence_gets_an_empty_request(app):
+    Celery.send_task(app, app.look.name, link=app.look.s())
+    work(app)
+    assert app.seen == [NOBODY, NOBODY]
+
+
+def test_the_callers_headers_arrive_and_are_not_changed(app):
+    headers = {"colour": "red"}
+    task = define(app, lambda self: self.request.headers["colour"], bind=True)
+    with ada():
+        sent = task.apply_async(headers=headers)
+    work(app)
+    assert (sent.get(), headers) == ("red", {"colour": "red"})
+
+
+def test_an_inline_errback_runs_in_the_failed_tasks_request(app):
+    @app.task(shared=False)
+    def errback(request, error, traceback):
+        app.seen.append(look_and_litter())
+
+    with ada():
+        define(app, lambda: 1 / 0).apply_async(link_error=errback.s())
+    work(app)
+    assert app.seen == [ADA]
+
+
+def test_eager_tasks_and_their_retries_behave_as_on_a_worker(app):
+    def flaky(self):
+        app.seen.append(look_and_litter())
+        if not self.request.retries:
+            raise self.retry(countdown=0)
+
+    app.conf.task_always_eager = True
+    with ada() as ctx:
+        define(app, flaky, bind=True).delay().get()
+        assert (current_context(), ctx.document) == (ctx, "doc")
+    assert app.seen == [ADA, ADA]
+
+
+def test_a_direct_call_stays_in_its_callers_request(app):
+    task = define(
+        app, lambda again: task(False) is current_context() if again else current_context()
+    )
+    with ada() as ctx:
+        assert task(False) is ctx
+        sent = task.delay(True)
+    work(app)
+    assert sent.get() is True
+    assert task(False).owner is None
+
+
+def test_the_request_closes_with_the_task_and_has_the_budget_and_the_shared_cache():
+    cache = PromptCache()
+    with new_app(cache=cache) as app:
+        task = define(
+            app, lambda: app.seen.append((c := current_context(), c.prompt_cache, c.snapshot()))
+        )
+        with RequestContext(budget=Budget(max_turns=3)):
+            task.delay()
+        task.delay()
+        work(app)
+    assert [(c.closed, its is cache, s["budget"]["max_turns"]) for c, its, s in app.seen] == [
+        (True, True, 3),
+        (True, True, None),
+    ]
+
+
+def test_an_applications_own_task_class_runs_inside_the_request():
+    class Audited(Task):
+        def __call__(self, *args):
+            return [current_context().owner, self.run(*args)]
+
+    with new_app(task_cls=Audited) as app, ada():
+        assert define(app, lambda: 1).apply().get() == ["ada", 1]
+
+
+def test_a_request_that_cannot_travel_fails_in_the_sender(app):
+    with RequestContext(model=ScriptedModel([])), pytest.raises(UsageError, match="Model object"):
+        app.look.delay()
+    with (ctx := ada()).bind():
+        ctx.close()
+        with pytest.raises(ContextClosedError):
+            app.look.delay()
+    work(app)
+    assert app.seen == []
+
+
+def test_install_after_the_tasks_are_made_is_refused():
+    with Celery(set_as_current=False) as app:
+        app.finalize()
+        with pytest.raises(UsageError, match="right after"):
+            install(app)
+
+
+def test_a_bad_header_fails_the_task_unrun(app):
+    values = st.recursive(
+        st.none() | st.integers() | st.text(max_size=5),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=5), inner),
+        max_leaves=4,
+    )
+    fields = {"version": st.just(1) | values, "request": values.filter(bool), "trace": values}
+
+    def refused(header):
+        with pytest.raises(UsageError):
+            app.look.apply(headers={"ringfence": header}).get()
+
+    good = {"version": 1, "request": None, "trace": {}}
+    refused(json.dumps(good | {"version": 2}))
+    refused(json.dumps(good | {"trace": {"traceparent": 1}}))
+    refused(json.dumps(good) + " " * MAX_HEADER_CHARS)
+    refused("[" * 100_000)
+    given(st.text() | st.integers() | st.fixed_dictionaries(fields).map(json.dumps))(refused)()
+    assert app.seen == []
+
+
+def test_the_trace_travels(app):
+    task = define(app, lambda: trace.get_current_span().get_span_context().span_id)
+    with TracerProvider().get_tracer("test").start_as_current_span("send") as span:
+        sent = task.delay()
+    work(app)
+    assert sent.get() == span.get_span_context().span_id
+    assert not trace.get_current_span().get_span_context().is_valid
+
+
+def imported_without(library, module):
+    """A second copy of one of our modules, made as if the library were not installed."""
+    spec = importlib.util.find_spec(f"ringfence.integrations.{module}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, library, None)
+        spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+    return copy
+
+
+def test_opentelemetry_is_optional():
+    with new_app(install=imported_without("opentelemetry", "celery").install) as app:
+        with ada():
+            app.look.delay()
+        work(app)
+    assert app.seen == [ADA]
+
+
+@pytest.mark.parametrize(("library", "extra"), [("celery", "celery"), ("opentelemetry", "otel")])
+def test_a_missing_extra_is_named(library, extra):
+    with pytest.raises(MissingExtraError, match=rf"ringfence\[{extra}\]"):
+        imported_without(library, extra)
