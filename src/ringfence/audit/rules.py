@@ -263,7 +263,9 @@ def _limits(scope: Symbol, by_scope: dict[Symbol, list[tuple[Use, Symbol]]]) -> 
         if use.op == "call" and symbol.kind == "function":  # The check or count may be in a helper.
             steps = [] if "async" in symbol.marks else by_scope.get(symbol, [])
         for step, state in steps:
-            key = state, step.ref[:1] if state.kind == "object" else ()
+            # `runs[id].age` is not the size of `runs`, but `runs.values()` is.
+            inside = step.ref if state.kind == "object" or step.ref[:1] == (ITEM,) else ()
+            key = state, tuple(name for name in inside if name != ITEM)
             if key in counted or state.kind not in ("value", "container", "object"):
                 continue
             if step.op == "limit":
