@@ -22,7 +22,7 @@ def check_limit(name: str, value: object, *, whole: bool = True, least: int = 0)
     if value is None or (
         isinstance(value, int if whole else (int, float))
         and not isinstance(value, bool)
-        and least <= value < inf
+        and least <= value < 2**63
     ):
         return
     kind = "a whole number" if whole else "a number of seconds"
