@@ -1,0 +1,239 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+
+import pytest
+
+from ringfence import Budget, RequestContext, ToolCall, ToolError, current_context, tool
+from ringfence.context.budget import Meter
+from ringfence.errors import ContextClosedError
+from tests.support import Overlap, in_threads
+
+
+def statuses(ctx):
+    return [call.status for call in ctx.calls]
+
+
+async def attempt(call):
+    try:
+        return await call
+    except ToolError as error:
+        return str(error)
+
+
+@tool(max_calls=1)
+async def once(n: int = 0):
+    return 1 / n
+
+
+async def test_bad_arguments_take_no_slot_and_a_started_call_keeps_its_slot():
+    ctx = RequestContext()
+    assert "Bad arguments" in await attempt(once.invoke(ctx, {"n": "x"}))
+    with pytest.raises(ZeroDivisionError):
+        await once.invoke(ctx.child())
+    assert "limit of 1" in await attempt(once.invoke(ctx.fork(), {"n": 1}))
+    assert statuses(ctx) == ["error", "error", "skipped"]
+    assert await once.invoke(RequestContext(), {"n": 1}) == 1
+
+
+@pytest.mark.parametrize(
+    ("check", "take"),
+    [
+        ("refusal", lambda meter: meter.take_call("t", None) is None),
+        ("left", lambda meter: meter.take_turn() is None),
+    ],
+)
+def test_two_threads_cannot_both_take_the_last_slot(monkeypatch, check, take):
+    overlap, original = Overlap(), getattr(Meter, check)
+    monkeypatch.setattr(Meter, check, lambda *args: (original(*args), overlap.meet())[0])
+    meter = RequestContext(budget=Budget(max_turns=1, max_tool_calls=1))._meter
+    assert sorted(in_threads(lambda: take(meter), lambda: take(meter))) == [False, True]
+
+
+def test_two_threads_cannot_both_take_a_service_slot():
+    overlap, meter = Overlap(), RequestContext()._meter
+
+    class Limit(int):
+        def __le__(self, taken):
+            overlap.meet()
+            return int(self) <= taken
+
+    assert sorted(in_threads(*[lambda: meter.take_slot("key", Limit(1))] * 2)) == [False, True]
+
+
+async def test_the_record_of_calls_is_bounded():
+    ctx = RequestContext()
+    for _ in range(1001):
+        await attempt(once.invoke(ctx, {"n": 1}))
+    assert statuses(ctx) == ["skipped"] * 1000
+
+
+async def test_no_call_starts_after_the_deadline_or_the_close():
+    assert "time is up" in await attempt(once.invoke(RequestContext(budget=Budget(timeout=0))))
+    with RequestContext() as ctx:
+        ctx.close()
+        with pytest.raises(ContextClosedError):
+            await once.invoke(ctx, {"n": 1})
+
+
+async def test_min_interval_spaces_the_starts_but_lets_calls_overlap():
+    starts, all_in = [], asyncio.Barrier(3)
+
+    @tool(min_interval=0.03)
+    async def paced(n: int):
+        starts.append((n, monotonic()))
+        await all_in.wait()
+
+    ctx, began = RequestContext(), monotonic()
+    await asyncio.gather(*(paced.invoke(ctx, {"n": n}) for n in range(3)))
+    assert [n for n, _ in starts] == [0, 1, 2]
+    assert all(when - began >= n * 0.029 for n, when in starts)
+
+
+async def test_serial_calls_run_in_arrival_order_and_a_cancelled_one_drops_out():
+    log, release = [], asyncio.Event()
+
+    @tool(serial=True)
+    async def step(n: int):
+        log.append(n)
+        await release.wait()
+        await asyncio.sleep(0)
+        log.append(n)
+
+    ctx = RequestContext()
+    tasks = [asyncio.create_task(step.invoke(ctx.child(), {"n": n})) for n in range(4)]
+    await asyncio.sleep(0)
+    tasks[1].cancel()
+    await asyncio.wait([tasks.pop(1)])
+    release.set()
+    await asyncio.gather(*tasks)
+    assert log == [0, 0, 2, 2, 3, 3]
+    assert statuses(ctx) == ["cancelled", "ok", "ok", "ok"]
+
+
+@pytest.mark.parametrize("same_request", [True, False])
+def test_serial_holds_across_event_loops_but_not_across_requests(same_request):
+    ctx, inside, peak = RequestContext(), [], []
+    second_in = Overlap() if same_request else None
+    both = threading.Barrier(2)
+
+    @tool(serial=True)
+    def step():
+        inside.append(1)
+        second_in.meet() if second_in else both.wait(30)
+        peak.append(len(inside))
+        second_in or both.wait(30)
+        inside.pop()
+
+    in_threads(*[lambda: asyncio.run(step.invoke(ctx if same_request else RequestContext()))] * 2)
+    assert max(peak) == (1 if same_request else 2)
+
+
+async def test_a_queued_call_does_not_run_once_its_request_has_closed():
+    ran = []
+
+    @tool(serial=True)
+    async def step(ctx: RequestContext):
+        ran.append(1)
+        await asyncio.sleep(0)
+        ctx.close()
+
+    ctx = RequestContext()
+    _, second = await asyncio.gather(step.invoke(ctx), step.invoke(ctx), return_exceptions=True)
+    assert (ran, type(second)) == ([1], ContextClosedError)
+
+
+async def test_a_serial_tool_that_calls_itself_is_told_so():
+    @tool(serial=True)
+    async def nested(ctx: RequestContext):
+        return await attempt(nested.invoke(ctx))
+
+    assert "cannot call itself" in await nested.invoke(RequestContext())
+
+
+def test_a_sync_tool_that_calls_itself_does_not_wait_for_its_own_pool():
+    pool = ThreadPoolExecutor(1)
+
+    @tool
+    def nested(ctx: RequestContext, depth: int):
+        return depth and 1 + asyncio.run(nested.invoke(ctx, {"depth": depth - 1}, executor=pool))
+
+    assert asyncio.run(nested.invoke(RequestContext(), {"depth": 3}, executor=pool)) == 3
+
+
+async def test_a_timeout_cancels_an_async_tool_but_its_own_timeout_error_is_its_own():
+    async def wait(own: bool):
+        if own:
+            raise TimeoutError
+        await asyncio.Future()
+
+    ctx = RequestContext()
+    assert "timed out" in await attempt(tool(wait, timeout=0.01).invoke(ctx, {"own": False}))
+    with pytest.raises(TimeoutError):
+        await tool(wait, timeout=60).invoke(ctx, {"own": True})
+
+
+async def test_a_timed_out_thread_keeps_its_serial_turn_until_it_ends():
+    release, log = threading.Event(), []
+
+    def work(n: int):
+        log.append(n)
+        release.wait(30)
+        log.append(n)
+
+    ctx = RequestContext()
+    hasty, patient = tool(work, serial=True, timeout=0.01), tool(work, serial=True)
+    assert "outcome unknown" in await attempt(hasty.invoke(ctx, {"n": 1}))
+    second = asyncio.create_task(patient.invoke(ctx, {"n": 2}))
+    await asyncio.wait([second], timeout=0.1)
+    release.set()
+    await second
+    assert log == [1, 1, 2, 2]
+
+
+async def test_a_threads_timeout_starts_when_the_thread_does():
+    release = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(release.wait, 30)
+        quick = tool(lambda: "ran", name="quick", timeout=0.01)
+        task = asyncio.create_task(attempt(quick.invoke(RequestContext(), executor=pool)))
+        done, _ = await asyncio.wait([task], timeout=0.1)
+        release.set()
+        await task
+    assert not done
+
+
+async def test_a_sync_tool_runs_off_the_loop_in_the_context_and_may_return_an_awaitable():
+    def where():
+        return asyncio.sleep(0, (threading.get_ident(), current_context()))
+
+    ctx = RequestContext()
+    thread, seen = await tool(where).invoke(ctx)
+    assert (thread != threading.get_ident(), seen) == (True, ctx)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await tool(lambda: next(iter(())), name="empty").invoke(ctx)
+
+
+@pytest.mark.parametrize("answer", [False, None, "no", 1])
+async def test_only_a_plain_yes_approves(answer):
+    asked, ctx = [], RequestContext()
+    risky = tool(once.fn, needs_approval=True, max_calls=1)
+
+    async def yes(ctx, call):
+        asked.append(call)
+        return True
+
+    assert "denied" in await attempt(risky.invoke(ctx, {"n": 1}))
+    assert "denied" in await attempt(risky.invoke(ctx, {"n": 1}, approve=lambda *_: answer))
+    assert await risky.invoke(ctx, ToolCall("once", '{"n": 1}', "c1"), approve=yes) == 1
+    assert "skipped" in await attempt(risky.invoke(ctx, {"n": 1}, approve=yes))
+    assert asked == [ToolCall("once", {"n": 1}, "c1")]
+    assert statuses(ctx) == ["denied", "denied", "ok", "skipped"]
+
+
+async def test_an_approval_that_comes_after_the_close_runs_nothing():
+    with pytest.raises(ContextClosedError):
+        await tool(once.fn, needs_approval=True).invoke(
+            RequestContext(), approve=lambda ctx, call: ctx.close() or True
+        )
