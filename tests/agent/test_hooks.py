@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import pytest
+
+from ringfence import Conversation, Hook, Message, ToolCall, ToolError, current_context
+from ringfence.models import ModelReply
+from tests.agent.kit import Hang, add, last, results, scripted
+
+ADD = ToolCall("add", {"a": 1, "b": 2})
+
+
+async def test_hooks_nest_in_order_around_every_step():
+    log = []
+
+    class Note(Hook):
+        def __init__(self, name):
+            self.name = name
+
+        async def on_run(self, ctx, agent, prompt, proceed):
+            log.append(f"{self.name} run {agent.name} {ctx is current_context()}")
+            return await super().on_run(ctx, agent, prompt, proceed)
+
+        async def on_model(self, ctx, request, proceed):
+            log.append(f"{self.name} model")
+            return await super().on_model(ctx, request, proceed)
+
+        async def on_tool(self, ctx, call, proceed):
+            result = await super().on_tool(ctx, call, proceed)
+            log.append(f"{self.name} got {result.content}")
+            return result
+
+    await scripted(ADD, "ok", hooks=[Note("A"), Note("B")], name="bot").run("go")
+    assert log == [
+        *("A run bot True", "B run bot True", "A model", "B model"),
+        *("B got 3", "A got 3", "A model", "B model"),
+    ]
+
+
+async def test_a_changed_request_is_not_stored_and_a_replaced_reply_is_still_paid_for():
+    class Guard(Hook):
+        async def on_model(self, ctx, request, proceed):
+            reply = await proceed(replace(request, messages=(Message("user", "redacted"),)))
+            return ModelReply(Message("assistant", reply.message.content.upper()))
+
+    result = await scripted(last, hooks=[Guard()]).run("secret")
+    assert [m.content for m in result.messages] == ["secret", "REDACTED"]
+    assert result.usage.tokens > 0
+
+
+async def test_a_hook_can_refuse_or_answer_a_call():
+    class Guard(Hook):
+        async def on_tool(self, ctx, call, proceed):
+            if call.name == "add":
+                raise ToolError("Not today.")
+            return Message("tool", "from the hook")
+
+    result = await scripted([ADD, ToolCall("where")], "ok", hooks=[Guard()]).run("go")
+    assert (results(result), result.usage.tool_calls) == (["Not today.", "from the hook"], 0)
+
+
+async def test_a_hook_that_raises_ends_the_run_and_its_other_calls():
+    hang, conversation = Hang(), Conversation()
+
+    class Tripwire(Hook):
+        async def on_tool(self, ctx, call, proceed):
+            if call.name == "add":
+                await hang.started.wait()
+                raise PermissionError
+            return await proceed(call)
+
+    agent = scripted([ADD, ToolCall("hang")], "no", tools=[add, hang.tool], hooks=[Tripwire()])
+    with pytest.raises(PermissionError):
+        await agent.run("go", conversation=conversation)
+    assert (hang.ended, len(results(conversation))) == (True, 2)

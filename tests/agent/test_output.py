@@ -1,0 +1,68 @@
+import subprocess
+import sys
+
+import pytest
+from pydantic import BaseModel
+
+from ringfence.errors import IncompleteRunError
+from tests.agent.kit import scripted
+
+
+class Report(BaseModel):
+    title: str
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"title": "```"}',
+        'Here:\n```json\n{"title": "```"}\n```\nDone.',
+        'It is {"title": "```"}, I think.',
+    ],
+)
+async def test_the_answer_is_found_and_validated(text):
+    assert (await scripted(text, output=Report).run("go")).output == Report(title="```")
+
+
+async def test_the_model_sees_the_schema_and_may_correct_itself():
+    def corrected(request):
+        assert '"title"' in request.instructions
+        assert "title: Field required" in request.messages[-1].content
+        return '{"title": "ok"}'
+
+    events = [e async for e in scripted("{}", corrected, output=Report).stream("go")]
+    assert events[-1].to_dict()["result"]["output"] == {"title": "ok"}
+
+
+async def test_corrections_are_bounded():
+    result = await scripted(*["no"] * 9, output=list[int], output_retries=1).run("go")
+    assert (result.stop_reason, result.usage.turns, result.text) == ("error", 2, "no")
+    with pytest.raises(IncompleteRunError):
+        _ = result.output
+
+
+TYPED = """
+from typing import assert_type
+from pydantic import BaseModel
+from ringfence import Agent, RequestVar, carry
+
+class Report(BaseModel):
+    title: str
+
+async def main() -> None:
+    assert_type((await Agent(output=Report).run("")).output, Report)
+    assert_type(Agent(output=list[int]).run_sync("").output, list[int])
+    assert_type((await Agent().run("")).output, str)
+    async for event in Agent(output=Report).stream(""):
+        if event.result:
+            assert_type(event.result.output, Report)
+    assert_type(RequestVar[int]("n", default=0).get(), int)
+    assert_type(carry(len)(""), int)
+"""
+
+
+def test_type_checkers_infer_the_output(tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "typed.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
