@@ -3,7 +3,10 @@
 import click
 
 from ringfence.cli.audit import audit
+from ringfence.cli.demo import demo
+from ringfence.cli.run import run
 from ringfence.cli.serve import serve
+from ringfence.cli.serve_mcp import serve_mcp
 
 __all__ = ["main"]
 
@@ -15,4 +18,7 @@ def main() -> None:
 
 
 main.add_command(audit)
+main.add_command(demo)
+main.add_command(run)
 main.add_command(serve)
+serve.add_command(serve_mcp)

@@ -1,0 +1,39 @@
+import difflib
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringfence.cli.diffs import Matcher, unified
+
+
+def rebuilt(old, new):
+    changes = Matcher(old, new).get_opcodes()
+    return [x for tag, i, j, k, m in changes for x in (old[i:j] if tag == "equal" else new[k:m])]
+
+
+@given(st.lists(st.sampled_from("abc")), st.lists(st.sampled_from("abc")))
+def test_the_edit_is_right_and_no_longer_than_difflibs(old, new):
+    assert rebuilt(old, new) == new
+    theirs = difflib.SequenceMatcher(None, old, new)
+    assert Matcher(old, new).ratio() >= theirs.ratio()
+
+
+def test_a_very_large_edit_is_still_right():
+    old, new = [f"a{n}" for n in range(700)], [f"b{n}" for n in range(700)]
+    assert rebuilt([*old, "same"], ["same", *new]) == ["same", *new]
+
+
+def test_distant_edits_among_repeated_lines_stay_small():
+    rows = "yes,1\nno,2\n" * 10_000
+    diff = unified("t.csv", f"a\n{rows}b\n", f"new\nA\n{rows}B\n")
+    assert [line for line in diff.splitlines()[2:] if line[0] in "+-"] == [
+        *("-a", "+new", "+A", "-b", "+B")
+    ]
+
+
+def test_the_form_is_a_unified_diff():
+    assert unified("a", "same\n", "same\n") == unified("a", "", "") == ""
+    assert unified("a", "", "new\n") == "--- a\n+++ a\n@@ -0,0 +1,1 @@\n+new\n"
+    assert unified("a\nb", "1\n2", "1\n2\n") == (
+        "--- a\\nb\n+++ a\\nb\n@@ -1,2 +1,2 @@\n 1\n-2\n\\ No newline at end of file\n+2\n"
+    )

@@ -1,0 +1,163 @@
+import codecs
+import gzip
+import io
+import random
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringfence.cli.text import NotTextError, decode
+from ringfence.errors import UsageError
+
+NOTE = "# Café\n\nTeh price is 5 € \u2013 “net”.\nEnd\n"
+FORMS = [
+    (b"", "utf-8"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (b"", "utf-16-le"),
+    (b"", "utf-16-be"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (b"", "cp1252"),
+]
+
+
+def edited(data, find, replace, encoding=None):
+    text = decode(data, encoding)
+    assert find in text.plain
+    return text.encode(text.settled(text.plain.replace(find, replace)))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("mark", "codec"), FORMS)
+def test_every_form_reads_the_same_and_is_kept(mark, codec, end):
+    def saved(text):
+        return mark + text.replace("\n", end).encode(codec)
+
+    assert decode(saved(NOTE)).plain == NOTE
+    assert edited(saved(NOTE), "Teh", "Thé\nnew") == saved(NOTE.replace("Teh", "Thé\nnew"))
+
+
+@pytest.mark.parametrize(
+    ("before", "find", "replace", "after"),
+    [
+        (b"a\r\nb\nc\rd\r\n", "b", "B", b"a\r\nB\nc\rd\r\n"),
+        (b"a\r\nb\nc\r\n", "a\nb\nc", "A\nB\nC", b"A\r\nB\nC\r\n"),
+        (b"a\r\nb\r\n", "a", "x\r\ny", b"x\r\ny\r\nb\r\n"),
+        (b"a\nb\n", "a", "x\r\ny", b"x\ny\nb\n"),
+        (b"a\r\nb\n", "a", "top\na", b"top\r\na\r\nb\n"),
+        (b"a\r\nb", "b", "b\nc", b"a\r\nb\r\nc"),
+        (b"a", "a", "a\nb", b"a\nb"),
+        (b"", "", "new\n", b"new\n"),
+        (b"gone\n", "gone\n", "", b""),
+        (codecs.BOM_UTF8, "", "new", codecs.BOM_UTF8 + b"new"),
+        # Excel's rows end in CRLF, and the lines inside its cells in LF.
+        (b'1,"a\nb\nc"\r\n', 'c"\n', 'c"\n2,d\n', b'1,"a\nb\nc"\r\n2,d\r\n'),
+        (b'1,"a\nb"\r\n', "a\n", "a\nmore\n", b'1,"a\nmore\nb"\r\n'),
+        (b"a\rb\n\nc\n", "b\n", "", b"a\r\r\nc\n"),
+        (b"a\x0cb\xe2\x80\xa8c\r\n\x1a", "c", "C", b"a\x0cb\xe2\x80\xa8C\r\n\x1a"),
+        # The last line ends as it did, unless that is all that was asked for.
+        (b"teh", "teh", "the\n", b"the"),
+        (b"teh\r\n", "teh\n", "the", b"the\r\n"),
+        (b"a\r\nb", "b", "b\n", b"a\r\nb\r\n"),
+        (b"a\n", "a\n", "a", b"a"),
+        # Bytes that are not text stay, even on a line that is edited.
+        (b"teh \x81 caf\xe9\n", "teh", "the", b"the \x81 caf\xe9\n"),
+        (b"\xc3\xa9\xc3\xa9 teh \xff teh\n", "teh", "the", b"\xc3\xa9\xc3\xa9 the \xff the\n"),
+        (b"id,name\n1,teh padded name\0\n", "teh", "the", b"id,name\n1,the padded name\0\n"),
+        (b"\xff\xfea\0\x00\xd8 \0", "a", "b", b"\xff\xfeb\0\x00\xd8 \0"),
+    ],
+)
+def test_bytes_outside_the_edit_stay(before, find, replace, after):
+    assert edited(before, find, replace) == after
+
+
+@pytest.mark.parametrize(
+    ("codec", "text"),
+    [
+        ("cp1251", "имя;город\nИван Петров;Москва\nМария Иванова;Новосибирск\n"),  # noqa: RUF001
+        ("cp932", "名前,住所\n山田太郎,東京都の新宿区です\nさくら,これはテストです\n"),
+        ("gb18030", "姓名,城市\n张三,我们在北京的公司工作\n李四,这是一个中文的测试文件\n"),
+        ("cp1252", "größer, ação, «élève», naïve…\n"),
+    ],
+)
+def test_a_legacy_encoding_is_guessed_and_marked_so(codec, text):
+    found = decode(text.encode(codec))
+    assert (found.plain, found.guessed) == (text, True)
+
+
+def test_a_named_encoding_is_for_files_that_are_not_unicode():
+    assert decode("Łódź".encode("cp1250"), "cp1250").plain == "Łódź"
+    assert decode("Łódź".encode(), "cp1250").plain == "Łódź"
+    assert decode("Łódź".encode("utf-16"), "cp1250").plain == "Łódź"
+    assert edited(b"Lodz", "Lodz", "Łódź", "cp1250") == "Łódź".encode("cp1250")
+
+
+@pytest.mark.parametrize(
+    ("data", "replace", "encoding", "says"),
+    [
+        (b"caf\xe9 x", "\u2192", None, r"U\+2192.*cp1252 cannot hold"),
+        (b"x", "\udce9", None, r"U\+DCE9"),
+        (b"x", "\0", None, r"U\+0000"),
+        (b"x", "\xa5", "shift_jis", r"U\+00A5"),
+        (b"x \x81 caf\xe9", "\ufffd y \ufffd", None, "would lose them"),
+    ],
+)
+def test_an_edit_that_the_file_cannot_hold_is_refused(data, replace, encoding, says):
+    with pytest.raises(UsageError, match=says):
+        edited(data, "x", replace, encoding)
+
+
+def test_a_cut_utf16_file_is_refused():
+    with pytest.raises(UsageError, match="not valid utf-16-le"):
+        decode(b"\xff\xfea\0b")
+
+
+def archive():
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+        info = tarfile.TarInfo("a.txt")
+        info.size = 500_000
+        tar.addfile(info, io.BytesIO(b"text\n" * 100_000))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        b"abc\0def",
+        b"\0\1\2\3",
+        b"\1\0\2\0\3\0",
+        b"\1\2\xff\xfe",
+        bytes(64),
+        gzip.compress(b"text", mtime=0),
+        random.Random(0).randbytes(4000),
+        archive(),
+    ],
+    ids=range(9),
+)
+def test_binary_data_is_not_text(data):
+    with pytest.raises(NotTextError, match="binary"):
+        decode(data)
+
+
+PIECES = [b"a", b"bc ", b"\r", b"\n", b"\r\n", b"\xc3\xa9", b"\x81", b"\xe9", b"\0", b"\xff\xfe"]
+
+
+@given(st.binary() | st.lists(st.sampled_from(PIECES), max_size=40).map(b"".join))
+def test_any_bytes_are_refused_or_come_back_unchanged(data):
+    try:
+        text = decode(data)
+    except UsageError:
+        return
+    assert text.encode(text.plain) == data
+
+
+@given(st.text("ab é\r\n", max_size=30), st.text("abc \r\n", max_size=30))
+def test_what_is_written_reads_back_as_what_was_meant(old, new):
+    text = decode(old.encode())
+    meant = text.settled(new)
+    assert decode(text.encode(meant)).plain == meant
