@@ -1,0 +1,245 @@
+"""Each owner's memory, and how an agent uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from threading import Lock
+from typing import Literal
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from ringfence.agent import Hook
+from ringfence.context import RequestContext
+from ringfence.context.budget import check_limit
+from ringfence.errors import LimitError, ToolError, UsageError
+from ringfence.memory.search import best_place, search, words_of
+from ringfence.memory.shelf import PAGE, Shelf
+from ringfence.memory.window import Cutter, Mark, Window, estimate_tokens
+from ringfence.models import Message, ModelReply, ModelRequest
+from ringfence.store import Store
+from ringfence.tools import Tool
+
+MAX_KEY_CHARS = 200
+MAX_TEXT_CHARS = 1_000_000
+RECALL_HITS = 5
+NOTE = "Earlier messages were moved to memory. Use the recall tool to find them."
+
+
+@dataclass(frozen=True, slots=True)
+class _Bookmark:
+    """How far one history has been archived. Losing it costs time, and nothing else."""
+
+    mark: Mark
+    anchor: Message  # Its place in the history shows that this is the same history.
+    anchor_index: int
+    results: frozenset[str]
+
+    @property
+    def weight(self) -> int:
+        anchor = self.anchor  # Twice, for its wire form.
+        return 1000 + 2 * (len(anchor.content) + sum(len(image.url) for image in anchor.images))
+
+
+class TieredMemory(Hook):
+    """Texts by owner and key, in a hot, a warm and a cold tier.
+
+    A write is in the store, the cold tier, before it returns. The other two keep the most recently
+    used entries in this process. With `Agent(memory=...)`, old turns and oversized tool results
+    move here from the prompt, and the model gets a `recall` tool.
+
+    Args:
+        store: The cold tier.
+        hot_tokens: The size of each owner's hot tier, and of an agent's prompt.
+        warm_entries: The size of each owner's warm tier.
+        cold_entries: The most entries that one owner can have.
+        max_chars: The most that this object keeps in the process, for all owners together.
+        count_tokens: Measures a text. By default a token is four bytes of UTF-8.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        hot_tokens: int = 8000,
+        warm_entries: int = 500,
+        cold_entries: int = 100_000,
+        max_chars: int = 64_000_000,
+        count_tokens: Callable[[str], int] = estimate_tokens,
+    ) -> None:
+        if not isinstance(store, Store):
+            raise UsageError("TieredMemory takes a store. Make one with open_store('memory:').")
+        if not callable(count_tokens):
+            raise UsageError("count_tokens must be a function from a text to a number.")
+        check_limit("hot_tokens", hot_tokens or 0, least=1)
+        check_limit("warm_entries", warm_entries or 0, least=1)
+        check_limit("cold_entries", cold_entries or 0, least=1)
+        check_limit("max_chars", max_chars or 0, least=1)
+        self._store = store
+        self._limits = (hot_tokens, warm_entries, cold_entries)
+        self._cutter = Cutter(hot_tokens, count_tokens)
+        self._tools = (Tool(self._recall, name="recall"),)
+        self._lock = Lock()  # For these two tables. No other lock is taken while it is held.
+        self._recent: LRUCache[object, Shelf | _Bookmark] = LRUCache(max_chars, lambda v: v.weight)
+        # A shelf that is in use stays findable, so that no owner ever has two.
+        self._shelves: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+
+    def write(self, ctx: RequestContext, key: str, text: str) -> None:
+        """Add or replace an entry, of up to 1,000,000 characters. It starts hot.
+
+        Raises:
+            LimitError: The text is too long, or the owner has `cold_entries` entries.
+        """
+        if not isinstance(text, str):
+            raise UsageError(f"Memory holds text, not {type(text).__name__}. Convert it first.")
+        if len(text) > MAX_TEXT_CHARS:
+            raise LimitError(f"The text is over {MAX_TEXT_CHARS:,} characters. Split it.")
+        with self._shelf(ctx) as shelf:
+            shelf.write({_checked(key): text})
+
+    def read(self, ctx: RequestContext, key: str) -> str | None:
+        """An entry's text, or `None`. It becomes hot."""
+        with self._shelf(ctx) as shelf:
+            return shelf.read(_checked(key))
+
+    def search(self, ctx: RequestContext, query: str, *, limit: int = 5) -> list[tuple[str, str]]:
+        """The keys and texts that best match the query's words, best first. They become hot."""
+        check_limit("limit", limit or 0, least=1)
+        if not isinstance(query, str):
+            raise UsageError(f"The query is {query!r:.40}. Give the words to look for, as text.")
+        with self._shelf(ctx) as shelf:
+            keys = search(shelf, words, limit) if (words := words_of(query)) else []
+            # The best is read last, which leaves it the most recently used.
+            found = [(key, shelf.read(key)) for key in reversed(keys)]
+            return [(key, text) for key, text in reversed(found) if text is not None]
+
+    def locate(self, ctx: RequestContext, key: str) -> Literal["hot", "warm", "cold"] | None:
+        """The highest tier that holds an entry. It does not move."""
+        with self._shelf(ctx) as shelf:
+            return shelf.locate(_checked(key))
+
+    def delete(self, ctx: RequestContext, key: str) -> None:
+        """Remove an entry from every tier."""
+        with self._shelf(ctx) as shelf:
+            shelf.write({_checked(key): None})
+
+    def clear(self, ctx: RequestContext) -> None:
+        """Remove all of this owner's entries from every tier."""
+        with self._shelf(ctx) as shelf:
+            entries = shelf.cold()
+            while page := [key for key, *_ in islice(entries, PAGE)]:
+                shelf.write(dict.fromkeys(page))
+            shelf.flush()
+
+    def flush(self) -> None:
+        """Empty every owner's hot and warm tiers, so that the next reads come from the store."""
+        with self._lock:
+            shelves = list(self._shelves.values())
+            self._recent.clear()
+        for shelf in shelves:
+            shelf.flush()
+
+    async def get_tools(self, ctx: RequestContext) -> tuple[Tool, ...]:
+        """The `recall` tool."""
+        return self._tools
+
+    async def on_model(
+        self,
+        ctx: RequestContext,
+        request: ModelRequest,
+        proceed: Callable[[ModelRequest], Awaitable[ModelReply]],
+    ) -> ModelReply:
+        """Archive what does not fit, and pass on the rest."""
+        history, mark, saved = request.messages, Mark(), frozenset[str]()
+        name = (ctx.require_owner(), *map(id, history[:1]))
+        with self._lock:
+            known = self._recent.get(name)
+        if (
+            isinstance(known, _Bookmark)
+            and known.mark.index < len(history)
+            and history[known.anchor_index] is known.anchor
+        ):
+            mark, saved = known.mark, known.results
+        noted = f"{request.instructions}\n\n{NOTE}".lstrip()
+        window = self._cutter.window(history, mark, noted)
+        if window.left or not saved.issuperset(window.results):
+            await self._store.call(self._archive, ctx, window)
+            # Not a reply, since a model may give the same object to many runs.
+            at = window.mark.index
+            at = next((i for i in range(at, 0, -1) if history[i].role != "assistant"), 0)
+            self._keep(name, _Bookmark(window.mark, history[at], at, frozenset(window.results)))
+        instructions = noted if window.mark.index else request.instructions
+        return await proceed(replace(request, instructions=instructions, messages=window.messages))
+
+    def _archive(self, ctx: RequestContext, window: Window) -> None:
+        with self._shelf(ctx) as shelf:
+            # Steps are saved in order, and a key stands for all before it, so one found is enough.
+            start = len(window.left)
+            while start and not shelf.stored(window.left[start - 1][0]):
+                start -= 1
+            for at in range(start, len(window.left), PAGE):
+                batch = window.left[at : at + PAGE]
+                shelf.write({key: text for _, entries in batch for key, text in entries.items()})
+            if new := {k: text for k, text in window.results.items() if not shelf.stored(k)}:
+                shelf.write(new)
+
+    async def _recall(
+        self, ctx: RequestContext, query: str = "", key: str = "", offset: int = 0
+    ) -> str:
+        """Find earlier messages and tool results that are no longer shown.
+
+        Args:
+            query: Words to search for.
+            key: Read this entry, in place of a search.
+            offset: The character at which to start reading it.
+        """
+        room = max(self._cutter.hot // 4, 8 * RECALL_HITS)
+        if key:
+            text = await self._store.call(self.read, ctx, key[:MAX_KEY_CHARS])
+            if text is None:
+                raise ToolError(f"There is no entry {key!r:.80}. Search with a query.")
+            return self._excerpt(key, text, min(max(offset, 0), len(text)), room)
+        if not (words := words_of(query)):
+            raise ToolError("Give a query with some words in it, or a key.")
+        hits = await self._store.call(self.search, ctx, query, limit=RECALL_HITS)
+        excerpts = []
+        for found, text in hits:
+            share = room // len(hits)
+            whole = self._cutter.fit(text, share) == text
+            start = 0 if whole else max(best_place(text, words) - share // 2, 0)
+            excerpts.append(self._excerpt(found, text, start, share))
+        return "\n\n".join(excerpts) or "Nothing matches. Try other words."
+
+    def _excerpt(self, key: str, text: str, start: int, tokens: int) -> str:
+        part = self._cutter.fit(text[start:], tokens)
+        end = start + len(part)
+        more = f'\n[More: recall(key="{key}", offset={end})]' if end < len(text) else ""
+        return f"[{key}{f', from offset {start}' if start else ''}]\n{part}{more}"
+
+    @contextmanager
+    def _shelf(self, ctx: RequestContext) -> Iterator[Shelf]:
+        owner = ctx.require_owner()
+        with self._lock:
+            if (shelf := self._shelves.get(owner)) is None:
+                shelf = Shelf(self._store, owner, self._limits, self._cutter.count)
+                self._shelves[owner] = shelf
+        try:
+            yield shelf
+        finally:
+            self._keep(owner, shelf)
+
+    def _keep(self, name: object, value: Shelf | _Bookmark) -> None:
+        with self._lock:
+            try:
+                self._recent[name] = value
+            except ValueError:  # It alone is over max_chars.
+                self._recent.pop(name, None)
+
+
+def _checked(key: str) -> str:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_CHARS):
+        raise UsageError(f"The key is {key!r:.40}. Use 1 to {MAX_KEY_CHARS} characters of text.")
+    return key
