@@ -11,7 +11,7 @@ from contextvars import Context
 from functools import partial
 from os import urandom
 from threading import Lock, Thread
-from time import monotonic
+from time import monotonic, time
 from typing import Any, Generic, Self
 
 from ringfence.agent.agent import Agent, Prompt
@@ -38,6 +38,7 @@ class RunHandle(Generic[T_co]):
         self._events: deque[Event[T_co]] = deque(maxlen=max_events)
         self._seq = 0
         self._cancelled = False
+        self._ended_at: float | None = None
         self._outcome: RunResult[T_co] | None = None
         self._result: RunResult[T_co] | None = None
         self._error: BaseException | None = None
@@ -53,6 +54,11 @@ class RunHandle(Generic[T_co]):
     def done(self) -> bool:
         """Whether the run has ended."""
         return self._result is not None
+
+    @property
+    def ended_at(self) -> float | None:
+        """When the run ended, on the `time.time()` clock."""
+        return self._ended_at
 
     async def result(self) -> RunResult[T_co]:
         """Wait for the run's result. Cancelling the wait leaves the run going.
@@ -130,8 +136,8 @@ class RunHandle(Generic[T_co]):
         if result is None:
             reason: StopReason = "error" if error else "cancelled"
             result = RunResult(reason, "", (), self._ctx.usage, None, None)
-        self._task = None
-        self._ctx.close()
+        self._task, self._ended_at = None, time()
+        self._ctx.close()  # Still open if the task never began.
         self._publish(Event(self._seq + 1, "done", result.text, result=result))
 
     def _cancel(self) -> None:

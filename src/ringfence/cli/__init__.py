@@ -6,6 +6,7 @@ from ringfence.cli.audit import audit
 from ringfence.cli.demo import demo
 from ringfence.cli.run import run
 from ringfence.cli.serve import serve
+from ringfence.cli.serve_a2a import serve_a2a
 from ringfence.cli.serve_mcp import serve_mcp
 
 __all__ = ["main"]
@@ -21,4 +22,5 @@ main.add_command(audit)
 main.add_command(demo)
 main.add_command(run)
 main.add_command(serve)
+serve.add_command(serve_a2a)
 serve.add_command(serve_mcp)

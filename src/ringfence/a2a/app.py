@@ -1,0 +1,95 @@
+"""An agent and a facade behind one ASGI door."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ringfence.a2a.facade import A2aLocalFacade
+from ringfence.agent import Agent, RunRegistry
+from ringfence.context import Budget
+from ringfence.context.budget import check_limit
+from ringfence.errors import MissingExtraError, UsageError
+from ringfence.integrations.guard import MAX_BODY, Authenticate, Guard, Receive, Scope, Send
+from ringfence.store import Store
+
+
+class A2aApp:
+    """An ASGI application that serves an agent over A2A 1.0, as JSON-RPC. It needs the `a2a` extra.
+
+    Args:
+        agent: Answers each message, as a task.
+        facade: Answers every method that is not A2A's own.
+        authenticate: Takes the headers, and returns the owner, or `None` for a 401. Without it,
+            only this machine may call, as the owner `local`.
+        store: Keeps conversations. Without it, the latest `max_tasks` are kept in the process.
+        budget: The limits of each call.
+        url: The address on the agent card. By default it is the one that the caller used.
+        card: Fields that replace the card's own, in A2A's JSON form, such as `description`.
+        origins: Web origins that may call, besides loopback ones.
+        max_body: The largest request body, in bytes.
+        max_tasks: The most tasks held. At the limit, the task that ended first makes room.
+        ttl: Seconds for which a task is kept after its end.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        *,
+        facade: A2aLocalFacade | None = None,
+        authenticate: Authenticate | None = None,
+        store: Store | None = None,
+        budget: Budget | None = None,
+        url: str | None = None,
+        card: Mapping[str, Any] | None = None,
+        origins: Iterable[str] = (),
+        max_body: int = MAX_BODY,
+        max_tasks: int = 1000,
+        ttl: float = 3600.0,
+    ) -> None:
+        try:
+            from ringfence.a2a.endpoint import CARD_PATH, Endpoint, make_card
+            from ringfence.a2a.tasks import Tasks
+        except ImportError as error:
+            raise MissingExtraError.of("a2a") from error
+        if not isinstance(agent, Agent):
+            raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
+        options = (facade, A2aLocalFacade), (store, Store), (budget, Budget), (url, str)
+        for value, kind in options:
+            if value is not None and not isinstance(value, kind):
+                raise UsageError(f"An option is a {type(value).__name__}. Pass a {kind.__name__}.")
+        check_limit("max_body", max_body or 0, least=1)
+        check_limit("max_tasks", max_tasks or 0, least=1)
+        self._runs = RunRegistry(max_runs=max_tasks, ttl=ttl)
+        endpoint = Endpoint(
+            Tasks(agent, self._runs, store, max_tasks),
+            facade or A2aLocalFacade(),
+            make_card(agent.name, authenticate is not None, card or {}),
+            url,
+            budget,
+        )
+        self._guarded = Guard(
+            endpoint,
+            authenticate=authenticate,
+            origins=origins,
+            max_body=max_body,
+            public_paths=[CARD_PATH],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            await self.aclose()
+            return await send({"type": "lifespan.shutdown.complete"})
+        # Under a mount, the path starts with the mount's own.
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+        return await self._guarded({**scope, "path": path}, receive, send)
+
+    async def aclose(self, *, grace: float = 0.0) -> None:
+        """Cancel the tasks that are working after `grace` seconds, and wait for them.
+
+        A server does this as it stops. Call it yourself for a mounted app, which gets no lifespan.
+        """
+        await self._runs.aclose(grace=grace)

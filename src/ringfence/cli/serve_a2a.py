@@ -1,0 +1,56 @@
+"""`ringfence serve a2a`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from ringfence.cli.serve import auth_option, listen, load, run_app, wrong_call
+from ringfence.cli.terminal import printable
+from ringfence.errors import RingfenceError, StoreError
+
+
+@click.command("a2a")
+@click.argument("agent", metavar="MODULE:AGENT")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs --auth.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@auth_option
+@click.option(
+    "--origin",
+    "origins",
+    metavar="URL",
+    multiple=True,
+    help="Accept requests with this Origin, besides loopback ones. It can be repeated.",
+)
+@click.option("--facade", metavar="MODULE:NAME", help="An A2aLocalFacade to serve too.")
+@click.option("--store", "store_url", metavar="URL", help="Keep conversations in this store.")
+@click.option("--url", help="The address for the agent card, when it is behind a proxy.")
+def serve_a2a(
+    agent: str,
+    host: str,
+    port: int,
+    authenticate: Any,
+    origins: tuple[str, ...],
+    facade: str | None,
+    store_url: str | None,
+    url: str | None,
+) -> None:
+    """Serve an agent over A2A: its card, messages, streaming and tasks."""
+    from ringfence.a2a import A2aApp
+    from ringfence.store import open_store
+
+    with ExitStack() as stack:
+        try:
+            app = A2aApp(
+                load(agent),
+                facade=load(facade) if facade else None,
+                authenticate=authenticate,
+                store=stack.enter_context(open_store(store_url)) if store_url else None,
+                url=url,
+                origins=origins,
+            )
+        except StoreError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except RingfenceError as error:
+            raise wrong_call(error) from None
+        run_app(app, *listen(host, port, authenticate))
