@@ -371,6 +371,16 @@ def test_two_callers_cannot_both_take_the_last_slot(desk, pool):
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["LimitError", "Plan"]
 
 
+def test_racers_who_leave_together_free_their_shared_slot(desk):
+    class Slots(dict):
+        pop = meeting(dict.pop)
+
+    plans = desk.elsewhere()
+    plans._workers = Slots(plan=frozenset("ab"))
+    together(lambda worker: plans._release("plan", worker), *"ab")
+    assert plans._workers == {}
+
+
 def test_an_executor_that_drops_or_refuses_a_plan_leaves_it_in_error(desk, pool):
     gate = threading.Event()
     pool.submit(gate.wait, 30)

@@ -1,10 +1,13 @@
+import sqlite3
 import threading
 from bisect import insort
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from ringfence.errors import ConflictError
-from ringfence.store import Write, memory, open_store
+from ringfence.store import Write, memory, open_store, sqlite
 from tests.store.racing import meeting, together
 
 
@@ -38,3 +41,24 @@ def test_two_closers_do_not_each_hold_half_of_the_pool(tmp_path):
     get = store._pool.get
     store._pool.get = meeting(lambda: get(timeout=5))
     assert together(lambda _: store.close(), 1, 2) == [None, None]
+
+
+def test_two_openers_cannot_both_find_the_file_empty(tmp_path, monkeypatch):
+    look = meeting(lambda rows: rows)
+
+    class Watched(sqlite3.Connection):
+        def execute(self, statement, *values):
+            cursor = super().execute(statement, *values)
+            if "sqlite_master" in statement:
+                return SimpleNamespace(fetchall=lambda: look(cursor.fetchall()))
+            return cursor
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Watched))
+    assert together(lambda _: open_store(f"sqlite:///{tmp_path}/db").close(), 1, 2) == [None, None]
+
+
+def test_threads_queue_for_sqlite_and_do_not_spend_its_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "WAIT_SECONDS", 0)
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        store._change = meeting(store._change)
+        assert together(lambda key: store.write("ada", Write("k", key, {})), *"ab") == [None, None]
