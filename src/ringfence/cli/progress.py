@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group
 from rich.live import Live
 from rich.spinner import Spinner
@@ -51,16 +52,12 @@ class Progress:
         mark = self._spinner.render(time.monotonic())
         for name, doing in shown:
             name, most = one_line(name), max(width // 2, 8)
-            name = name if len(name) <= most else "..." + name[3 - most :]
-            rows.add_row(mark, _cell(name, most), _cell(one_line(doing), width - most - 3, "dim"))
+            if cell_len(name) > most:  # The end of a path says the most.
+                name = "..." + set_cell_size(name[::-1], most - 3)[::-1]
+            state = set_cell_size(one_line(doing), max(width - most - 3, 1)).rstrip()
+            rows.add_row(mark, Text(name, no_wrap=True), Text(state, "dim", no_wrap=True))
         head = f"{self._ended:,}/{len(self._jobs):,} done, {len(busy):,} running"
         more = f"  {time.monotonic() - self._started:.0f} s  {self._model}"
         title = Text.assemble((head, "bold"), (more, "dim"), no_wrap=True, overflow="crop")
         hidden = len(busy) - len(shown)
         return Group(title, rows, *([Text(f"  and {hidden:,} more", "dim")] if hidden else []))
-
-
-def _cell(text: str, width: int, style: str = "") -> Text:
-    cell = Text(text, style, no_wrap=True)
-    cell.truncate(max(width, 1), overflow="crop")
-    return cell
