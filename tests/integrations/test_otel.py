@@ -1,0 +1,154 @@
+import asyncio
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from opentelemetry.trace import SpanKind, StatusCode
+
+from ringfence import Agent, ContextExecutor, Message, RequestContext, ToolCall, ToolError
+from ringfence.agent import RunRegistry
+from ringfence.errors import ModelError
+from ringfence.integrations.otel import Tracing, parent_span
+from ringfence.models import ModelReply, ModelSettings, ScriptedModel
+
+SCRIPT = (ToolCall("echo", {"text": "secret argument"}, "c1"), "secret answer")
+
+
+class Rig:
+    def __init__(self):
+        self.provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+        self.provider.add_span_processor(SimpleSpanProcessor(exporter))
+        self.spans = exporter.get_finished_spans
+        self.span = self.provider.get_tracer("test").start_as_current_span
+
+    def agent(self, *steps, content=False, **options):
+        def echo(text: str):
+            with self.span("in a thread"):
+                if text == "fail":
+                    raise ToolError("secret failure")
+                return text
+
+        hooks = [Tracing(tracer_provider=self.provider, content=content)]
+        model = ScriptedModel(steps)
+        return Agent("secret rules", **{"tools": [echo], "model": model, **options}, hooks=hooks)
+
+    def paths(self):
+        """Each span as the names from its root down to it."""
+        by_id = {span.context.span_id: span for span in self.spans()}
+
+        def path(span):
+            return (f"{path(by_id[span.parent.span_id])} > " if span.parent else "") + span.name
+
+        return sorted(map(path, self.spans()))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+async def test_spans_follow_the_conventions_and_hold_no_content(rig):
+    reply = ModelReply(Message("assistant", "secret answer"), 10, 3, 4)
+    settings = ModelSettings(temperature=0.0, max_tokens=9)
+    with RequestContext(owner="secret owner") as ctx:
+        await rig.agent(SCRIPT[0], reply, name="clerk", settings=settings).run("secret prompt")
+    first, _, call, last, run = rig.spans()
+    assert (last.name, last.kind, run.kind) == ("chat scripted", SpanKind.CLIENT, SpanKind.INTERNAL)
+    assert dict(last.attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "ScriptedModel",
+        "gen_ai.request.model": "scripted",
+        "gen_ai.request.temperature": 0.0,
+        "gen_ai.request.max_tokens": 9,
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 3,
+        "gen_ai.usage.cache_read.input_tokens": 4,
+        "ringfence.request_id": ctx.id,
+    }
+    assert first.attributes["gen_ai.response.finish_reasons"] == ("tool_call",)
+    assert (call.name, call.attributes["gen_ai.tool.call.id"]) == ("execute_tool echo", "c1")
+    assert (run.name, run.attributes["gen_ai.agent.name"]) == ("invoke_agent clerk", "clerk")
+    assert run.attributes["gen_ai.usage.input_tokens"] == ctx.usage.input_tokens
+    assert all(s.status.is_ok and "secret" not in s.to_json() for s in rig.spans())
+
+
+async def test_content_is_recorded_on_request_under_the_conventions_names(rig):
+    await rig.agent(*SCRIPT, content=True).run("secret prompt")
+    _, _, call, last, _ = (dict(span.attributes) for span in rig.spans())
+    assert call["gen_ai.tool.call.arguments"] == '{"text": "secret argument"}'
+    assert call["gen_ai.tool.call.result"] == "secret argument"
+    assert json.loads(last["gen_ai.system_instructions"])[0]["content"] == "secret rules"
+    assert [(m["role"], *m["parts"]) for m in json.loads(last["gen_ai.input.messages"])] == [
+        ("user", {"type": "text", "content": "secret prompt"}),
+        (
+            "assistant",
+            {"type": "tool_call", "id": "c1", "name": "echo", "arguments": SCRIPT[0].arguments},
+        ),
+        ("tool", {"type": "tool_call_response", "id": "c1", "response": "secret argument"}),
+    ]
+    assert json.loads(last["gen_ai.output.messages"])[0]["finish_reason"] == "stop"
+    used = {key for span in rig.spans() for key in span.attributes if key.startswith("gen_ai")}
+    assert used <= {v for v in vars(gen_ai_attributes).values() if isinstance(v, str)}
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_failures_are_marked_by_type(rig, content):
+    def broken(request):
+        raise ModelError("secret failure")
+
+    with pytest.raises(ModelError):
+        await rig.agent(ToolCall("echo", {"text": "fail"}), broken, content=content).run("Go.")
+    await rig.agent(ModelReply(Message("assistant"), truncated=True)).run("Go.")
+    ours = [span for span in rig.spans() if span.name != "in a thread"]
+    failed = [s.attributes["error.type"] for s in ours if s.status.status_code is StatusCode.ERROR]
+    assert failed == ["tool_error", "ModelError", "ModelError", "length"]
+    assert ours[-2].attributes["gen_ai.response.finish_reasons"] == ("length",)
+    assert any("secret failure" in span.to_json() for span in ours) is content
+
+
+async def test_overlapping_runs_keep_their_parents_across_threads_and_streams(rig):
+    agent = rig.agent(*SCRIPT)
+
+    async def streamed():
+        with rig.span("a"):
+            async for _ in agent.stream("Go."):
+                with rig.span("reader"):
+                    await asyncio.sleep(0)
+
+    async def threaded():
+        with rig.span("b"), ContextExecutor(1) as pool:
+            await asyncio.wrap_future(pool.submit(agent.run_sync, "Go."))
+
+    await asyncio.gather(streamed(), threaded())
+    tails = ("", " > chat scripted", " > execute_tool echo", " > execute_tool echo > in a thread")
+    under = {f"{root} > invoke_agent agent{tail}" for root in "ab" for tail in tails}
+    assert set(rig.paths()) == {"a", "b", "a > reader", *under}
+
+
+async def test_a_registrys_run_takes_the_parent_that_it_is_given_and_its_sub_agent_does_not(rig):
+    inner = rig.agent("Hi.", name="inner").as_tool()
+    outer = rig.agent(ToolCall("inner", {"prompt": "Go."}), "Done.", tools=[inner], name="outer")
+    with rig.span("web") as span:
+        run = RunRegistry().start(outer, "Go.", values={parent_span: span})
+    await run.result()
+    assert "web > invoke_agent outer > execute_tool inner > invoke_agent inner" in rig.paths()
+
+
+async def test_a_cancelled_run_ends_its_spans_and_is_no_failure(rig):
+    async def cancel(request):
+        ctx.close()
+        await asyncio.Event().wait()
+
+    ctx = RequestContext()
+    await rig.agent(cancel).run("Go.", ctx=ctx)
+    assert [span.status.is_ok for span in rig.spans()] == [True, True]
+    assert rig.spans()[1].attributes["ringfence.stop_reason"] == "cancelled"
+
+
+async def test_with_no_sdk_the_run_is_unchanged():
+    agent = Agent(model=ScriptedModel(["Hi."]), hooks=[Tracing(content=True)])
+    assert (await agent.run("Go.")).output == "Hi."
