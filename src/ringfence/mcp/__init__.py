@@ -8,5 +8,6 @@ if find_spec("mcp") is None:
     raise MissingExtraError.of("mcp")
 
 from ringfence.mcp.manager import McpManager
+from ringfence.mcp.server import McpServer
 
-__all__ = ["McpManager"]
+__all__ = ["McpManager", "McpServer"]

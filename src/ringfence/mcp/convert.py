@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -15,6 +17,7 @@ from referencing import Registry
 
 from ringfence.agent.calls import as_text
 from ringfence.errors import ToolError
+from ringfence.models import Image
 from ringfence.tools import Tool
 
 
@@ -76,3 +79,35 @@ def _block_text(block: types.ContentBlock) -> str:
             return f"[resource {block.name}: {block.uri}]"
         case _:
             return f"[{block.mime_type} {block.type}, not shown]"
+
+
+def tool_result(value: object, *, failed: bool = False) -> types.CallToolResult:
+    """A served tool's value as its client gets it."""
+    if isinstance(value, types.CallToolResult):
+        return value
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, Image | types.ContentBlock) for item in items):
+        return types.CallToolResult(content=[_block(item) for item in items])
+    text, structured = _text(value), None
+    if not isinstance(value, str):
+        with suppress(ValueError):
+            # NaN is not JSON, and would make a strict client drop the whole answer.
+            structured = json.loads(text.text, parse_constant=lambda _: None)
+    result = types.CallToolResult(content=[text], is_error=failed)
+    if isinstance(structured, dict):
+        result.structured_content = structured
+    return result
+
+
+def _block(item: object) -> types.ContentBlock:
+    if not isinstance(item, Image):
+        return item if isinstance(item, types.ContentBlock) else _text(item)
+    kind, embedded, data = item.url.removeprefix("data:").partition(";base64,")
+    if embedded:
+        return types.ImageContent(data=data, mime_type=kind)
+    return types.ResourceLink(name="image", uri=item.url)
+
+
+def _text(value: object) -> types.TextContent:
+    # A lone surrogate, as from a file's name, cannot be sent.
+    return types.TextContent(text=as_text(value).encode(errors="replace").decode())
