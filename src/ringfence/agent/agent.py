@@ -55,6 +55,7 @@ class Agent(Frozen, Generic[T_co]):
     _instructions: tuple[Instruction, ...]
     _sources: tuple[Tool | Toolset, ...]
     _tools: MappingProxyType[str, Tool]
+    _offered: tuple[Tool, ...]
     _tools_vary: bool
     _tool_filter: ToolFilter | None
     _approve: Approve | None
@@ -116,6 +117,7 @@ class Agent(Frozen, Generic[T_co]):
             _instructions=parts[len(base) :],
             _sources=sources,
             _tools=MappingProxyType(fixed),
+            _offered=tuple(fixed.values()),
             _tools_vary=tool_filter is not None or len(fixed) < len(sources),
             _tool_filter=tool_filter,
             _approve=approve,

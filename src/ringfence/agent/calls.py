@@ -26,15 +26,16 @@ GRACE_SECONDS = 5.0
 _UNFINISHED = "The call was cancelled; outcome unknown."
 
 
-def tidied(message: Message, used_ids: set[str]) -> Message:
+def tidied(message: Message, used_ids: list[str]) -> Message:
     """The model's message, with an id of its own for each call, and the arguments parsed."""
-    calls = []
+    calls, used = [], set(used_ids)
     for call in message.tool_calls:
         call_id, arguments, number = call.id, call.arguments, len(used_ids)
-        while not call_id or call_id in used_ids:
+        while not call_id or call_id in used:
             number += 1
             call_id = f"call_{number}"
-        used_ids.add(call_id)
+        used.add(call_id)
+        used_ids.append(call_id)
         if isinstance(arguments, str):
             try:
                 parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
@@ -114,8 +115,7 @@ class Calls:
             return _failed(call, f"There is no tool {call.name!r:.80}. The tools are: {names}.")
         try:
             value = await tool.invoke(ctx, call, approve=agent._approve, executor=agent._executor)
-            text = value if isinstance(value, str) else as_text(value)
-            return Message("tool", _bounded(text), (), call.id)
+            return Message("tool", _bounded(as_text(value)), (), call.id)
         except ToolError as error:
             return _failed(call, str(error))
         except (Exception, SystemExit) as error:  # sys.exit() in one tool must not end every loop.

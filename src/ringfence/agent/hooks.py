@@ -62,7 +62,7 @@ def overridden(hooks: Iterable[Hook], name: str) -> tuple[Step, ...]:
 
 def wrapped(step: Step, hooks: tuple[Step, ...], *leading: object) -> Step:
     """`step` inside the hooks, the first of them outermost."""
-    for hook in reversed(hooks):
+    for hook in hooks[::-1]:
         step = partial(_enter, hook, leading, step)
     return step
 

@@ -27,7 +27,7 @@ class Run:
     """All the state of one run. The agent holds none."""
 
     __slots__ = (
-        *("_base", "_caller", "_conversation", "_ids", "_model", "_output", "_text"),
+        *("_base", "_caller", "_conversation", "_ids", "_meter", "_model", "_output", "_text"),
         *("agent", "channel", "ctx", "history"),
     )
 
@@ -41,6 +41,7 @@ class Run:
         self._conversation = conversation
         self._caller = caller = ctx or current.get()
         self.ctx = RequestContext() if caller is None else caller._offspring(None)
+        self._meter = self.ctx._meter
 
     async def play(self, prompt: Message) -> RunResult[Any]:
         """Carry out the run in its own context."""
@@ -56,7 +57,7 @@ class Run:
         self._text = self._base = ""
         self._output: Any = None
         self._model: Model | str | None = None
-        self._ids: set[str] = set()
+        self._ids: list[str] = []
         conversation, reason = self._conversation, None
         if conversation is not None:
             conversation._take(self.ctx)
@@ -64,7 +65,7 @@ class Run:
             with Interrupt(self.ctx) as interrupt:
                 if conversation is not None:
                     self.history += await conversation._resume(self.ctx)
-                    self._ids.update(c.id for m in self.history for c in m.tool_calls)
+                    self._ids += (c.id for m in self.history for c in m.tool_calls)
                 self.history.append(prompt)
                 reason = await self._turns(interrupt)
             return self._result(reason or interrupt.reason or "cancelled")
@@ -76,7 +77,7 @@ class Run:
                 await conversation._release(self.ctx, self.history)
 
     async def _turns(self, interrupt: Interrupt) -> StopReason:
-        agent, ctx, meter = self.agent, self.ctx, self.ctx._meter
+        agent, ctx, meter = self.agent, self.ctx, self._meter
         corrections = agent._output_retries
         if agent._base:
             self._base = ctx.prompt_cache.get_or_build(_base_prompt, *agent._base)
@@ -86,20 +87,21 @@ class Run:
             if refusal := interrupt.reason or meter.take_turn():
                 return refusal
             tools = await self._tools() if agent._tools_vary else agent._tools
-            reply = await self._ask(tools)
+            truncated = await self._ask(tools)
+            text = self.history[-1].content
             if calls := self.history[-1].tool_calls:
                 # The model had its chance to answer after the last allowed call.
                 spent = meter.left(CALLS) == 0
                 await Calls(self, calls, tools).finish()
                 if spent:
                     return "budget"
-            elif reply.truncated:
+            elif truncated:
                 return "length"
             elif agent._output is None:
-                self._output = self._text = reply.message.content
+                self._output = self._text = text
                 return "done"
             else:
-                self._output, correction = agent._output.parse(reply.message.content)
+                self._output, correction = agent._output.parse(text)
                 if correction is None:
                     return "done"
                 if (corrections := corrections - 1) < 0:
@@ -122,8 +124,8 @@ class Run:
                     add_tool(tools, tool)
         return tools
 
-    async def _ask(self, tools: Mapping[str, Tool]) -> ModelReply:
-        """Take one turn, and add the model's message to the history."""
+    async def _ask(self, tools: Mapping[str, Tool]) -> bool:
+        """Take one turn, add the model's message to the history, and say if it was cut off."""
         agent, ctx, channel = self.agent, self.ctx, self.channel
         instructions = self._base
         for part in agent._instructions:
@@ -133,29 +135,35 @@ class Run:
             model = active_model.get(ctx=ctx) or agent._model
         else:
             model = self._model = await _called(agent._choose_model, ctx)
+        resolved = agent._resolve(model)
         request = ModelRequest(
             instructions,
             tuple(self.history),
-            tuple(tools.values()),
+            agent._offered if tools is agent._tools else tuple(tools.values()),
             agent._settings,
-            ctx._meter.deadline,
+            self._meter.deadline,
             channel.start_turn() if channel else None,
-            agent._resolve(model),
+            resolved,
         )
-        reply: ModelReply = await wrapped(self._respond, agent._on_model, ctx)(request)
+        if agent._on_model:
+            reply: ModelReply = await wrapped(self._respond, agent._on_model, ctx)(request)
+        else:  # The same, with one frame less for each waiting run to hold.
+            reply = self._charged(await resolved.respond(request))
         message = reply.message
         self._text = message.content or self._text
         if channel is not None:
             await channel.end_turn(message)
         self.history.append(tidied(message, self._ids) if message.tool_calls else message)
-        return reply
+        return reply.truncated
 
     async def _respond(self, request: ModelRequest) -> ModelReply:
-        reply = await self.agent._resolve(request.model).respond(request)
+        # Charged inside the hooks, so that a reply which a guardrail throws away is still paid for.
+        return self._charged(await self.agent._resolve(request.model).respond(request))
+
+    def _charged(self, reply: ModelReply) -> ModelReply:
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
-        # Counted inside the hooks, so that a reply which a guardrail throws away is still paid for.
-        self.ctx._meter.add_tokens(reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+        self._meter.add_tokens(reply.input_tokens, reply.output_tokens, reply.cached_tokens)
         return reply
 
     def _result(self, reason: StopReason) -> RunResult[Any]:
@@ -164,7 +172,7 @@ class Run:
             reason,
             self._text,
             tuple(self.history),
-            self.ctx._meter.usage(),
+            self._meter.usage(),
             values.get(active_document),
             self._model or values.get(active_model) or self.agent._model,
             self._output,

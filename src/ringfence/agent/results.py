@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
 from ringfence.context import Usage
+from ringfence.context.frozen import quick_init
 from ringfence.errors import IncompleteRunError
 from ringfence.models import Message, Model, ToolCall
 
@@ -30,6 +31,7 @@ _FIXES = MappingProxyType(
 )
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class RunResult(Generic[T_co]):
     """How a run ended.
@@ -66,6 +68,7 @@ class RunResult(Generic[T_co]):
         return self._output  # type: ignore[no-any-return]
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Event(Generic[T_co]):
     """One step of a streamed run.

@@ -9,6 +9,7 @@ from threading import Lock
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
+from ringfence.context.frozen import quick_init
 from ringfence.errors import LimitError, UsageError
 
 CallStatus: TypeAlias = Literal["ok", "error", "skipped", "denied", "cancelled"]
@@ -52,6 +53,7 @@ class Budget:
         check_limit("timeout", self.timeout, whole=False)
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Usage:
     """What a context and its children have spent. `cached_tokens` is part of `input_tokens`."""

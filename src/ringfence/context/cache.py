@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextvars import Context
 from dataclasses import dataclass
 from inspect import iscoroutine, ismethod
+from numbers import Number
 from threading import Lock, get_ident
 from typing import Any, TypeAlias
 
@@ -86,6 +87,14 @@ class PromptCache:
 
     def get_or_build(self, build: Callable[..., str], /, *args: Hashable) -> str:
         """The text of `build(*args)`, from the cache if it is there."""
+        if self._misses and building.get() is None:
+            with self._lock:
+                try:  # The usual hit, without the cost of working out the key's types.
+                    known = self._entries[build, args].text
+                    self._hits += 1
+                    return known
+                except (KeyError, TypeError):
+                    pass
         while True:
             found = self._claim(build, args, True)
             if isinstance(found, str):
@@ -121,7 +130,7 @@ class PromptCache:
         if builder := getattr(build, "_cached_builder", None):  # From @cached_prompt.
             bound = (build.__self__,) if ismethod(build) else ()
             build, args = builder, builder.arguments((*bound, *args), {})
-        key = (build, args, *map(type, args))
+        key = (build, args, *_number_types(args))
         with self._lock:
             # Read through Cache, since LRUCache's own read would reorder the entries.
             peek = super(LRUCache, self._entries).__getitem__
@@ -141,8 +150,7 @@ class PromptCache:
         self, build: Callable[..., object], args: tuple[Hashable, ...], blocking: bool
     ) -> str | _Build | Future[str | None]:
         """The text, or a build that the caller must run, or another caller's build to wait for."""
-        # With the types in the key, 1, 1.0 and True are three prompts.
-        key = (build, args, *map(type, args))
+        key = (build, args, *_number_types(args))
         outer: _Build | None = building.get()
         with self._lock:
             try:
@@ -219,6 +227,17 @@ class PromptCache:
         """End a build. False if `invalidate` or `clear` overtook it."""
         build.cache = build.outer = None
         return self._pending.get(build.key) is build and bool(self._pending.pop(build.key))
+
+
+def _number_types(args: tuple[object, ...]) -> list[type]:
+    """1, 1.0 and True are equal, but make three prompts. So a number's type joins the key."""
+    types: list[type] = []
+    for arg in args:
+        if isinstance(arg, tuple):
+            types += _number_types(arg)
+        elif type(arg) is not str and isinstance(arg, Number):
+            types.append(type(arg))
+    return types
 
 
 def _apart(build: _Build) -> Context:

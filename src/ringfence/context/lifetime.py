@@ -28,7 +28,7 @@ class Lifetime:
         self._closing = self._closed = False
         self._parent: Lifetime | None = None
         self._children: dict[Lifetime, None] = {}
-        self._closers: list[_Closer] = []
+        self._closers: list[_Closer] | tuple[()] = ()  # Most contexts never need the list.
         self._on_cancel: Callable[[], object] | None = None
 
     @property
@@ -47,7 +47,8 @@ class Lifetime:
             raise UsageError("on_close takes a function. Pass `thing.close`, not `thing.close()`.")
         with self._lock:
             self.require_open()
-            self._closers.append((callback, running_loop()))
+            self._closers = closers = self._closers or []
+            closers.append((callback, running_loop()))
 
     def close(self) -> None:
         """Cancel the context's runs, close its children and call its callbacks.

@@ -24,11 +24,9 @@ class _Builder:
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             raise UsageError("A cached prompt cannot take **kwargs. Name each argument.")
         self._named = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        self._count = -1 if self._named else len(parameters)
+        self.count = -1 if self._named else len(parameters)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if not kwargs and len(args) == self._count:
-            return args
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return (*bound.args, *bound.kwargs.values())
@@ -54,7 +52,9 @@ def cached_prompt(fn: F) -> F:
         raise no_context(f"The cached prompt {fn.__name__} was called")
 
     def call(*args: Any, **kwargs: Any) -> str:
-        return cache().get_or_build(builder, *builder.arguments(args, kwargs))
+        if kwargs or len(args) != builder.count:
+            args = builder.arguments(args, kwargs)
+        return cache().get_or_build(builder, *args)
 
     async def acall(*args: Any, **kwargs: Any) -> str:
         return await cache().aget_or_build(builder, *builder.arguments(args, kwargs))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from _thread import RLock  # threading.RLock is a function around this, at thrice the cost.
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import Token
 from os import urandom
-from threading import RLock
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from ringfence.context import snapshots
@@ -58,7 +58,7 @@ class RequestContext(Lifetime):
         self._owner = owner
         self._root: RequestContext | None = None
         self._values: dict[Any, Any] = {active_document: document, active_model: model}
-        self._made: dict[Any, Any] = {}
+        self._made: dict[Any, Any] | None = None
         self._shared: dict[Any, Any] = {}
         self._overridden: tuple[RequestVar[Any], ...] = ()
         # Users' functions run under this lock, so limits and closing never wait for it.
@@ -112,11 +112,13 @@ class RequestContext(Lifetime):
     @property
     def prompt_cache(self) -> PromptCache:
         """The request's prompt cache."""
-        self.require_open()
+        if self._closed:
+            raise closed_error()
         root = self._root or self
-        with self._lock:
-            root._cache = root._cache or PromptCache()
-            return root._cache
+        if root._cache is None:
+            with self._lock:
+                root._cache = root._cache or PromptCache()
+        return root._cache
 
     @property
     def usage(self) -> Usage:
@@ -159,6 +161,7 @@ class RequestContext(Lifetime):
         prompt cache, limits and `calls`; a budget of its own can only tighten.
         """
         child = self._offspring(budget)
+        child._values = child._values.copy()
         if document is not UNSET:
             child._values[active_document] = document
         if model is not UNSET:
@@ -231,9 +234,10 @@ class RequestContext(Lifetime):
             self._token = current.set(self)
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            self.close()
+            if not self._close_if_bare():
+                self.close()
         finally:
             self._leave()
 
@@ -261,20 +265,19 @@ class RequestContext(Lifetime):
         child._owner = self._owner
         child._root = self._root or self
         child._values = self._seen()
-        child._made = {}
         child._shared = self._shared
         child._overridden = ()
         child._write_lock = self._write_lock
-        child._token = child._id = child._cache = None
+        child._token = child._id = child._cache = child._made = None
         child._account = Meter(self._meter, budget)
         return child
 
     def _seen(self) -> dict[Any, Any]:
-        """A copy of the values that were set, as this task sees them."""
-        values = self._values.copy()
+        """The values that were set, as this task sees them. The dict must not be changed."""
+        values = self._values
         for var in self._overridden:
             if not var._shared and (override := var._overriding(self)):
-                values[var._key] = override.value
+                values = {**values, var._key: override.value}
         return values
 
     def _assign(self, values: Values) -> None:

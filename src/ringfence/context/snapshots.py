@@ -81,7 +81,7 @@ def portable_values(ctx: RequestContext) -> dict[str, dict[str, Any]]:
             holder = holder._parent
         return {
             section: {k: _copied(k, v) for k, v in values.items() if isinstance(k, str)}
-            for section, values in (("values", ctx._made | ctx._seen()), ("shared", shared))
+            for section, values in (("values", (ctx._made or {}) | ctx._seen()), ("shared", shared))
         }
 
 

@@ -89,8 +89,10 @@ class RequestVar(Generic[T]):
         with ctx._write_lock:
             if override := self._overriding(ctx):
                 override.value = value
-            else:
-                (ctx._shared if self._shared else ctx._values)[self._key] = value
+            elif self._shared:
+                ctx._shared[self._key] = value
+            else:  # Replaced, never changed in place: a child may hold the same dict.
+                ctx._values = {**ctx._values, self._key: value}
 
     def update(self, fn: Callable[[T], T], *, ctx: RequestContext | None = None) -> T:
         """Set the value to `fn(value)` in one atomic step, and return it. Keep `fn` quick."""
@@ -138,8 +140,10 @@ class RequestVar(Generic[T]):
             )
         # Kept apart from what was set, since a child copies that and must make its own.
         made = ctx._shared if self._shared else ctx._made
-        if self._key not in made:
+        if made is None or self._key not in made:
             with ctx._write_lock, self._holder(ctx).bind():
+                if made is None:
+                    made = ctx._made = {} if ctx._made is None else ctx._made
                 if self._key not in made:
                     made[self._key] = self._factory()
         return made[self._key]  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ringfence.context.frozen import quick_init
 from ringfence.errors import UsageError
 
 MAX_IMAGE_BYTES = 20 << 20
@@ -50,6 +51,7 @@ class Image:
         raise UsageError("The image is not a PNG, JPEG, GIF or WebP. Convert it to one of these.")
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run one tool.
@@ -67,6 +69,7 @@ class ToolCall:
     extra: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Message:
     """One entry of a history.

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
+from ringfence.context.frozen import quick_init
 from ringfence.models.messages import Message
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class ModelSettings:
     extra_headers: Mapping[str, str] | None = field(default=None, repr=False)
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
     """One turn's input.
@@ -58,6 +60,7 @@ class ModelRequest:
     model: Model | None = None
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class ModelReply:
     """One turn's output.
