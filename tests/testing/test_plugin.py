@@ -1,0 +1,243 @@
+"""The plugin, tested by running pytest itself."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+ASYNCIO = ("-p", "pytest_asyncio.plugin", "-o", "asyncio_default_fixture_loop_scope=function")
+ANYIO = ("-p", "anyio.pytest_plugin")
+WIDE_LOOP = ", loop_scope='module'"
+SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "4")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, *options, autoload=False):
+        (tmp_path / "test_sample.py").write_text(textwrap.dedent(source))
+        env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        if not autoload:
+            env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+            options = ("-p", "ringfence", *options)
+        command = [sys.executable, "-m", "pytest", "-q", "--strict-markers", "-Werror", *options]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        print(done.stdout, done.stderr)
+        last = done.stdout.strip().rpartition("\n")[2]
+        return {kind: int(n) for n, kind in re.findall(r"(\d+) (\w+?)s?\b", last)}, done.stdout
+
+    return run
+
+
+SUITE = """
+import asyncio, pytest
+from hypothesis import given, settings, strategies
+from ringfence import active_document, cached_prompt, current_context
+from ringfence.errors import NoContextError
+
+pytestmark = %(mark)s
+seen = []
+
+@cached_prompt
+def prompt(): return "text"
+
+def check(ctx, n):
+    assert current_context() is ctx
+    assert all(other.closed and other.owner != ctx.owner for other in seen)
+    assert (ctx.document, ctx.prompt_cache.stats.entries) == (None, 0)
+    seen.append(ctx), prompt(), active_document.set(str(n))
+
+@pytest.fixture(scope="module")
+def anyio_backend(): return "asyncio"
+
+@%(fixture)s(scope="module"%(loop)s)
+async def server():
+    with pytest.raises(NoContextError): current_context()
+    yield
+
+@%(fixture)s
+async def ambient():
+    ctx = current_context()
+    yield ctx
+    assert current_context() is ctx
+
+@pytest.mark.parametrize("n", range(8))
+async def test_async(request_context, n):
+    check(request_context, n)
+
+@pytest.mark.parametrize("n", range(8))
+async def test_beside_a_wider_async_fixture(request_context, server, n):
+    check(request_context, n)
+
+@pytest.mark.request_context
+@pytest.mark.parametrize("n", range(8))
+async def test_marker_alone(ambient, server, n):
+    check(ambient, n)
+
+@pytest.mark.parametrize("n", range(8))
+async def test_unmarked(server, n):
+    with pytest.raises(NoContextError): current_context()
+
+@pytest.mark.request_context(owner="ada")
+@settings(max_examples=2, deadline=None, database=None)
+@given(strategies.booleans())
+async def test_hypothesis(server, value):
+    assert current_context().owner == "ada"
+
+@pytest.fixture
+def closed_on():
+    loops = []
+    yield loops
+    assert loops[0] is loops[1]
+
+async def test_async_callbacks_run_on_the_tests_loop(closed_on, request_context):
+    async def note(): closed_on.append(asyncio.get_running_loop())
+    await note()
+    request_context.on_close(note)
+"""
+
+
+@pytest.mark.parametrize(
+    ("plugin", "mark", "fixture", "loop"),
+    [
+        (ASYNCIO, "pytest.mark.asyncio", "__import__('pytest_asyncio').fixture", WIDE_LOOP),
+        (ANYIO, "pytest.mark.anyio", "pytest.fixture", ""),
+    ],
+    ids=["pytest-asyncio", "anyio"],
+)
+def test_each_async_test_has_its_own_context_on_four_workers_in_random_order(
+    run, plugin, mark, fixture, loop
+):
+    source = SUITE % {"mark": mark, "fixture": fixture, "loop": loop}
+    assert run(source, *plugin, *SHUFFLED, "--ringfence-no-open-contexts")[0] == {"passed": 34}
+
+
+def test_markers_set_up_sync_tests(run):
+    counts, output = run("""
+        import pytest, unittest
+        from ringfence import Budget, RequestContext, current_context
+        from ringfence.errors import NoContextError
+
+        @pytest.mark.request_context(owner="ada", document="a")
+        class TestNested:
+            @pytest.mark.request_context(document="b", budget=Budget(max_turns=1))
+            def test_the_closest_wins(self, request_context):
+                assert (request_context.owner, request_context.document) == ("ada", "b")
+
+        @pytest.mark.request_context(owner=None)
+        class TestCase(unittest.TestCase):
+            def test_it(self):
+                assert current_context().owner is None
+
+        @pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.request_context), 2])
+        def test_one_case(request, n):
+            assert ("request_context" in request.fixturenames) == (n == 1)
+
+        def test_it_may_be_entered(request_context):
+            with request_context: pass
+
+        def test_another_is_entered_and_never_left(request_context):
+            RequestContext().__enter__()
+
+        def test_nothing_is_left_over():
+            with pytest.raises(NoContextError): current_context()
+
+        @pytest.mark.request_context("ada")
+        def test_a_positional_argument(): pass
+    """)
+    assert counts == {"passed": 7, "error": 1}
+    assert "takes keywords" in output
+
+
+def test_it_is_loaded_by_its_entry_point_and_costs_nothing_until_used(run):
+    source = """
+        import sys
+        def test_it(request):
+            assert request.config.pluginmanager.has_plugin("ringfence")
+            assert not {"ringfence", "pydantic"} & set(sys.modules)
+            assert not [name for name in request.fixturenames if "context" in name]
+    """
+    others = ("anyio", "asyncio", "langsmith_plugin", "logfire", "pytest_logfire", "randomly")
+    assert run(source, *(f"-pno:{name}" for name in others), autoload=True)[0] == {"passed": 1}
+
+
+LEAKS = """
+    import gc, threading, weakref, pytest
+    from ringfence import RequestContext, current_context
+    from ringfence.errors import NoContextError
+
+    @pytest.fixture(scope="module")
+    def wide():
+        ctx = RequestContext()
+        yield ctx
+        ctx.close()
+
+    def test_entered():
+        RequestContext().__enter__().child()  # here
+
+    def test_the_next_is_clean():
+        with pytest.raises(NoContextError): current_context()
+
+    def test_child(wide):
+        wide.child()  # here
+
+    def test_thread():
+        thread = threading.Thread(target=lambda: RequestContext())  # here
+        thread.start(), thread.join()
+
+    def test_closed_by_a_finalizer(request, wide):
+        request.addfinalizer(RequestContext().close)
+        assert not wide.closed
+
+    def test_closed_contexts_are_not_kept():
+        with RequestContext() as ctx: gone = weakref.ref(ctx)
+        del ctx
+        gc.collect()
+        assert gone() is None
+
+    @pytest.mark.allow_open_contexts
+    def test_allowed():
+        RequestContext()
+"""
+
+
+def test_a_context_left_open_fails_its_test_and_is_located(run):
+    counts, output = run(LEAKS, "--ringfence-no-open-contexts")
+    assert counts == {"passed": 7, "error": 3}
+    lines = [str(n) for n, line in enumerate(LEAKS.splitlines(), 1) if line.endswith("# here")]
+    assert re.findall(r"^The test .* opened at \S*test_sample.py:(\d+)\. ", output, re.M) == lines
+
+
+def test_model_calls_are_refused_even_when_the_error_is_swallowed(run):
+    source = """
+        import socket, pytest
+        from ringfence import Agent
+        from ringfence.errors import ModelError
+        from ringfence.models import AnthropicModel, OpenAIModel, ScriptedModel
+
+        @pytest.fixture
+        def url():
+            with socket.socket() as never_listens:
+                never_listens.bind(("127.0.0.1", 0))
+                yield f"http://127.0.0.1:{never_listens.getsockname()[1]}"
+
+        @pytest.mark.allow_model_calls
+        def test_allowed(url):
+            with pytest.raises(ModelError, match="cannot be reached"):
+                Agent(model=OpenAIModel("m", base_url=url, max_retries=0)).run_sync("hi")
+
+        def test_refused(url):
+            Agent(model=OpenAIModel("m", base_url=url)).run_sync("hi")
+
+        def test_swallowed(url):
+            with pytest.raises(Exception):
+                Agent(model=AnthropicModel("m", base_url=url)).run_sync("hi")
+
+        def test_scripted():
+            assert Agent(model=ScriptedModel(["ok"])).run_sync("hi").output == "ok"
+    """
+    counts, output = run(source, "--ringfence-no-model-calls")
+    assert counts == {"passed": 2, "failed": 2}
+    assert re.search("OpenAIModel.*was refused(?s:.*)AnthropicModel.*was refused", output)
