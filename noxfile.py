@@ -1,6 +1,8 @@
 """Every check of the project. Plain `nox` runs the default ones; `nox -l` lists the rest."""
 
 import os
+import shutil
+from itertools import chain
 from pathlib import Path
 
 import nox
@@ -10,6 +12,13 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+# Many tests wait on servers, so even a small machine gains from four workers.
+WORKERS = str(min(max(os.cpu_count() or 1, 4), 8))
+
+
+def run_suite(session: nox.Session) -> None:
+    session.run("pytest", "-n", WORKERS, *session.posargs)
+    session.run("behave", "--format", "progress")
 
 
 def group(*names: str) -> tuple[str, ...]:
@@ -45,9 +54,7 @@ def tests(session: nox.Session) -> None:
     session.install("-e", EVERYTHING, *group("test"))
     for old in Path().glob(".coverage*"):
         old.unlink()
-    # Many tests wait on servers, so even a small machine gains from four workers.
-    workers = str(min(max(os.cpu_count() or 1, 4), 8))
-    session.run("coverage", "run", "-m", "pytest", "-n", workers, *session.posargs)
+    session.run("coverage", "run", "-m", "pytest", "-n", WORKERS, *session.posargs)
 
 
 @nox.session
@@ -70,3 +77,67 @@ def docs(session: nox.Session) -> None:
     """Build the manual into site/. Any warning fails."""
     session.install("-e", ".", *group("docs"))
     session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(default=False)
+def conformance(session: nox.Session) -> None:
+    """The official MCP conformance suite, against `ringfence serve mcp`. It needs Node 22."""
+    session.install("-e", ".[mcp]", "pytest")
+    path = os.environ["PATH"]
+    if shutil.which("micromamba"):
+        node = Path(session.cache_dir, "node22").absolute()
+        if not node.exists():
+            create = ("micromamba", "create", "-y", "-q", "-p", str(node), "-c", "conda-forge")
+            session.run(*create, "nodejs=22", external=True)
+        path = f"{node / 'bin'}{os.pathsep}{path}"
+    session.run("python", "-m", "tests.mcp.conformance", env={"PATH": path})
+
+
+@nox.session(default=False, python=["3.11", "3.12", "3.13", "3.14"])
+def pythons(session: nox.Session) -> None:
+    """The whole suite on each supported Python."""
+    session.install("-e", EVERYTHING, *group("test"))
+    run_suite(session)
+
+
+@nox.session(default=False, python="3.14t")
+def free_threaded(session: nox.Session) -> None:
+    """The concurrency tests, with no GIL."""
+    plugins = [name for name in group("test") if name.startswith("pytest")]
+    session.install("-e", ".", *plugins, "hypothesis", "jsonschema", "mypy")
+    # Fails if a dependency has no free-threaded build, since Python then turns the GIL back on.
+    check = "import sys, aiohttp; from ringfence import Agent; assert not sys._is_gil_enabled()"
+    session.run("python", "-c", check)
+    parts = "context tools agent store documents memory plans assign a2a/test_facade.py"
+    paths = [f"tests/{part}" for part in parts.split()]
+    session.run("pytest", "-n", WORKERS, "-k", "not postgres", *paths, *session.posargs)
+
+
+@nox.session(default=False, python="3.11")
+def lowest(session: nox.Session) -> None:
+    """The whole suite on the lowest declared version of each dependency."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    declared = [*PROJECT["project"]["dependencies"], *chain(*extras)]
+    pins = [requirement.replace(">=", "==") for requirement in declared]
+    session.install("-e", EVERYTHING, *pins, *group("test"))
+    run_suite(session)
+
+
+@nox.session(default=False)
+def installs(session: nox.Session) -> None:
+    """The wheel, the sdist, a git URL and each extra alone, in empty environments."""
+    session.install("-e", ".", "uv", *group("test"))
+    session.run("pytest", "-m", "installs", "tests/test_installs.py", *session.posargs)
+
+
+@nox.session(default=False)
+def real_model(session: nox.Session) -> None:
+    """The command and both wire formats, against a real model server."""
+    session.install("-e", ".", *group("test", "real-model"))
+    session.run("pytest", "-m", "real_model", "-s", "tests/real_model", *session.posargs)
+
+
+@nox.session(default=False, venv_backend="none")
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub Actions workflow. It needs actionlint on PATH."""
+    session.run("actionlint")
