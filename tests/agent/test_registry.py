@@ -69,7 +69,7 @@ async def test_a_run_outlives_its_caller_and_its_readers(ada):
     for leaver in leavers:
         leaver.cancel()
     await asyncio.wait(leavers)
-    assert (run.done, run._waiters) == (False, set())
+    assert (run.done, run.ended_at, run._waiters) == (False, None, set())
     gated.go.set()
     result = await runs.get(ada, run.id).result()
     assert (result.output, result.messages[2].content, run.done) == ("bye", "ada d1", True)

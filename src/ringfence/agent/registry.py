@@ -142,7 +142,10 @@ class RunHandle(Generic[T_co]):
 
     def _cancel(self) -> None:
         self._cancelled = True
-        self._ctx.close()
+        try:
+            self._ctx.close()
+        except Exception:  # The run is cancelled all the same, and the fault is not the caller's.
+            log.exception("An on_close callback of the run %s failed", self._id)
 
 
 class RunRegistry:
@@ -262,10 +265,7 @@ class RunRegistry:
                         await run._end()
         finally:
             for run in runs:
-                try:
-                    run._cancel()
-                except Exception:  # One run's callback must not keep the others going.
-                    log.exception("An on_close callback of the run %s failed", run.id)
+                run._cancel()
         for run in runs:
             await run._end()
 
