@@ -4,7 +4,6 @@ import asyncio
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from ringfence import RequestContext, tool
@@ -36,15 +35,6 @@ def noisy() -> str:
     return f"read {sys.stdin.read()!r}"
 
 
-def block(ctx: RequestContext, folder: str) -> str:
-    """Run until the folder has a file named go."""
-    ctx.on_close(Path(folder, "closed").touch)
-    Path(folder, "started").touch()
-    while not Path(folder, "go").exists():
-        time.sleep(0.005)
-    return "went"
-
-
 async def forever(ctx: RequestContext, folder: str) -> None:
     ctx.on_close(Path(folder, "closed").touch)
     Path(folder, "started").touch()
@@ -56,4 +46,4 @@ def by_token(headers):
     return token.removeprefix("Bearer key-") if token.startswith("Bearer key-") else None
 
 
-tools = [echo, swap, once, noisy, block, forever]
+tools = [echo, swap, once, noisy, forever]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import Context
 from dataclasses import dataclass, field
 from math import inf
 from time import perf_counter
@@ -41,6 +42,10 @@ class Server:
     links: set[Link] = field(default_factory=set)
     failure: str | None = None
     closed: bool = False
+
+    def forget(self, link: Link) -> None:
+        self.links.remove(link)
+        self.slots.release()
 
 
 class Listing(NamedTuple):
@@ -157,8 +162,7 @@ class Connection:
             own = headers if server.config.per_request else {}
             link = self._link = Link(server.config, own, server.timeout)
             server.links.add(link)
-            link.task.add_done_callback(lambda _: server.links.remove(link))
-            link.task.add_done_callback(lambda _: server.slots.release())
+            link.task.add_done_callback(lambda _: server.forget(link), context=Context())
             return link
 
     async def _list(self, link: Link, client: Client) -> Listing:

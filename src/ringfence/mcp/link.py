@@ -48,6 +48,7 @@ class Link:
         self._users = 0
         self._client: Client | None = None
         self._problem = "it was closed"
+        self._status = ""
         self._settled = asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
         # An empty Context: the connection must not keep the request that happened to open it.
@@ -84,7 +85,7 @@ class Link:
             if anyio.current_time() >= self._scope.deadline:
                 self._problem = f"it did not answer within {self._timeout:g} s"
         except Exception as error:
-            self._problem = describe(error)
+            self._problem = describe(error) + self._status
         finally:
             self.alive = False
             self._settled.set()
@@ -160,11 +161,15 @@ class Link:
             headers = _call_headers.get()
             request.headers.update(self._headers if headers is None else headers)
 
+        async def note(response: httpx2.Response) -> None:
+            # The SDK's error leaves out the status, which is what tells a wrong key from a crash.
+            self._status = f" (HTTP {response.status_code})" if response.is_error else ""
+
         http = httpx2.AsyncClient(
             headers=config.headers,
             # A cookie set on one owner's call would go out with the next owner's.
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),
-            event_hooks={"request": [identify]},
+            event_hooks={"request": [identify], "response": [note]},
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             timeout=httpx2.Timeout(None, connect=self._timeout),
         )

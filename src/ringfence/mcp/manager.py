@@ -65,6 +65,8 @@ class McpManager:
             raise UsageError(
                 "headers and meta are functions of (ctx, server). Fixed headers go in the config."
             )
+        if not isinstance(limits, Mapping | None):
+            raise UsageError('limits maps patterns to options: {"mcp__*": {"max_calls": 1}}.')
         self._limits = tuple(_checked(*each) for each in (limits or {}).items())
         self._headers = headers
         self._meta = meta
