@@ -40,7 +40,7 @@ def site(tmp_path):
 
 @pytest.fixture
 async def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    program = shutil.which("chromium") or shutil.which("google-chrome")
     if not program:
         missing("Chromium is not on PATH. Install it.")
     expect.set_options(timeout=60_000)

@@ -38,6 +38,15 @@ def define(app, fn, **options):
     return app.task(task, name=uuid.uuid4().hex, shared=False, **options)
 
 
+def flaky_task(app):
+    def flaky(self):
+        app.seen.append(look_and_litter())
+        if not self.request.retries:
+            raise self.retry(countdown=0)
+
+    return define(app, flaky, bind=True)
+
+
 def work(app):
     """Run each queued task on this thread, as a worker does."""
     with app.connection() as connection:
@@ -83,9 +92,9 @@ def test_a_task_sent_by_a_task_gets_the_request_as_it_is_then_unless_detached(ap
 
 
 def test_a_message_from_a_sender_without_ringfence_gets_an_empty_request(app):
-    Celery.send_task(app, app.look.name, link=app.look.s())
+    Celery.send_task(app, flaky_task(app).name, link=app.look.s())
     work(app)
-    assert app.seen == [NOBODY, NOBODY]
+    assert app.seen == [NOBODY] * 3
 
 
 def test_the_callers_headers_arrive_and_are_not_changed(app):
@@ -109,14 +118,9 @@ def test_an_inline_errback_runs_in_the_failed_tasks_request(app):
 
 
 def test_eager_tasks_and_their_retries_behave_as_on_a_worker(app):
-    def flaky(self):
-        app.seen.append(look_and_litter())
-        if not self.request.retries:
-            raise self.retry(countdown=0)
-
     app.conf.task_always_eager = True
     with ada() as ctx:
-        define(app, flaky, bind=True).delay().get()
+        flaky_task(app).delay().get()
         assert (current_context(), ctx.document) == (ctx, "doc")
     assert app.seen == [ADA, ADA]
 

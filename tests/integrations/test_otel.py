@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from ringfence import Agent, ContextExecutor, Message, RequestContext, ToolCall, ToolError
+from ringfence import Agent, ContextExecutor, Hook, Message, RequestContext, ToolCall, ToolError
 from ringfence.agent import RunRegistry
 from ringfence.errors import ModelError
 from ringfence.integrations.otel import Tracing, parent_span
@@ -147,6 +147,17 @@ async def test_a_cancelled_run_ends_its_spans_and_is_no_failure(rig):
     await rig.agent(cancel).run("Go.", ctx=ctx)
     assert [span.status.is_ok for span in rig.spans()] == [True, True]
     assert rig.spans()[1].attributes["ringfence.stop_reason"] == "cancelled"
+
+
+async def test_a_request_that_closes_just_before_a_span_still_ends_as_cancelled():
+    class Closer(Hook):
+        async def on_model(self, run_ctx, request, proceed):
+            ctx.close()
+            return await proceed(request)
+
+    ctx = RequestContext()
+    agent = Agent(model=ScriptedModel(["Hi."], latency=60), hooks=[Closer(), Tracing()])
+    assert (await agent.run("Go.", ctx=ctx)).stop_reason == "cancelled"
 
 
 async def test_with_no_sdk_the_run_is_unchanged():

@@ -10,7 +10,7 @@ from ringfence.context import PromptCache, RequestContext, current_context, deta
 from ringfence.errors import MissingExtraError, NoContextError, UsageError
 
 try:
-    from celery import Celery, Task
+    from celery import Celery
 except ImportError as error:
     raise MissingExtraError.of("celery") from error
 try:
@@ -45,8 +45,6 @@ def install(app: Celery, *, prompt_cache: PromptCache | None = None) -> None:
         )
     base: Any = app.Task
     send_task = app.send_task
-    # Celery's own __call__ would hide the message from the task, and so break retry().
-    plain = base.__call__ is Task.__call__
 
     def stamped(headers: dict[str, Any] | None) -> dict[str, Any]:
         # A retry has the header already, so that each attempt starts from the same request.
@@ -55,15 +53,15 @@ def install(app: Celery, *, prompt_cache: PromptCache | None = None) -> None:
 
     class RequestTask(base):  # type: ignore[misc]
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            message = self.request
+            message, body = self.request, super().__call__
             if message.called_directly or getattr(message, "ringfence_running", False):
                 if _ambient() is not None:
-                    return super().__call__(*args, **kwargs)  # A plain call, in the same request.
-                return _run(_outgoing(app), prompt_cache, super().__call__, args, kwargs)
-            body = self.run if plain else super().__call__
+                    return body(*args, **kwargs)  # A plain call, in the same request.
+                return _run(_outgoing(app), prompt_cache, body, args, kwargs)
+            message.headers = {HEADER: None, **(message.headers or {})}
             message.ringfence_running = True
             try:
-                return _run((message.headers or {}).get(HEADER), prompt_cache, body, args, kwargs)
+                return _run(message.headers[HEADER], prompt_cache, body, args, kwargs)
             finally:
                 message.ringfence_running = False
 
