@@ -200,23 +200,34 @@ async def test_each_call_has_its_own_context_and_budget():
     async def look(ctx: RequestContext) -> str:
         return f"{ctx.owner} {ctx.document}"
 
+    def allowing(turns):
+        return lambda owner: RequestContext(
+            owner=owner, document="d0", budget=Budget(max_turns=turns)
+        )
+
     steps = [ToolCall("look"), lambda request: request.messages[-1].content]
     facade, seen = A2aLocalFacade(), []
     facade.register_service("s", {"me": lambda ctx, params: seen.append(ctx) or params})
     agent = Agent(tools=[look], model=ScriptedModel(steps))
-    app = A2aApp(agent, facade=facade, budget=Budget(max_turns=2))
+    app = A2aApp(agent, facade=facade, context=allowing(2))
     async with served(app) as url, client(url) as caller, http() as raw:
         assert text(await send(caller, "go", metadata={"document": "d1"})) == "local d1"
-        assert text(await send(caller, "go")) == "local None"
+        assert text(await send(caller, "go")) == "local d0"
         for _ in range(2):
             answer = await raw.post(url, json=request("me", n=2**70))
             assert answer.json()["result"] == {"n": 2**70}
     assert seen[0] is not seen[1]
     assert all(ctx.closed for ctx in seen)
-    async with served(A2aApp(agent, budget=Budget(max_turns=1))) as url, client(url) as caller:
+    async with served(A2aApp(agent, context=allowing(1))) as url, client(url) as caller:
         task = await send(caller, "go")
     assert (task.status.state, list(task.artifacts)) == (TaskState.TASK_STATE_FAILED, [])
     assert "budget" in task.status.message.parts[0].text
+
+
+async def test_a_context_of_another_owner_is_refused():
+    chat = Chat(context=lambda owner: RequestContext(owner="bob"))
+    async with served(chat.app) as url, http("ada") as ada:
+        assert (await ada.post(url, json=request("ListTasks"))).status_code == 500
 
 
 async def test_typed_output_comes_as_text_and_as_data():
@@ -344,6 +355,7 @@ async def test_no_input_causes_an_internal_error():
         {"agent": "agent"},
         {"store": "memory:"},
         {"facade": {}},
+        {"context": RequestContext()},
         {"max_tasks": 0},
         {"max_body": None},
         {"card": {"descripton": "misspelt"}},

@@ -63,11 +63,10 @@ def test_it_behaves_as_a_dict(moves, max_chars):
     assert [memory.read(ada, key) for key in "abcdef"] == [*map(expected.get, "abcdef")]
 
 
-def test_every_write_survives_a_restart_without_a_flush(tmp_path, ada):
-    url = f"sqlite:///{tmp_path}/m.db"
-    with open_store(url) as store:
+def test_every_write_survives_a_restart_without_a_flush(sql_url, ada):
+    with open_store(sql_url) as store:
         TieredMemory(store).write(ada, "k\0", "half \ud800 of it")
-    with open_store(url) as store:
+    with open_store(sql_url) as store:
         assert TieredMemory(store).search(ada, "half") == [("k\0", "half \ud800 of it")]
 
 

@@ -257,6 +257,10 @@ async def test_recall_tells_the_model_what_is_wrong(store, ada, arguments):
         await recall(TieredMemory(store), ada, **arguments)
 
 
+async def test_an_empty_history_passes_through(store, ada):
+    assert await shown(TieredMemory(store), ada, []) == ModelRequest()
+
+
 async def test_a_run_with_no_owner_is_refused_at_its_first_turn(store):
     with pytest.raises(UsageError, match="owner"):
         await Agent(model=ScriptedModel(["x"]), memory=TieredMemory(store)).run("Hello.")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ringfence.a2a.facade import A2aLocalFacade
 from ringfence.agent import Agent, RunRegistry
-from ringfence.context import Budget
+from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
 from ringfence.errors import MissingExtraError, UsageError
 from ringfence.integrations.guard import MAX_BODY, Authenticate, Guard, Receive, Scope, Send
@@ -23,7 +23,8 @@ class A2aApp:
         authenticate: Takes the headers, and returns the owner, or `None` for a 401. Without it,
             only this machine may call, as the owner `local`.
         store: Keeps conversations. Without it, the latest `max_tasks` are kept in the process.
-        budget: The limits of each call.
+        context: Makes each call's context from its owner: the place for a budget or a model. A
+            task gets a `fork` of it.
         url: The address on the agent card. By default it is the one that the caller used.
         card: Fields that replace the card's own, in A2A's JSON form, such as `description`.
         origins: Web origins that may call, besides loopback ones.
@@ -39,7 +40,7 @@ class A2aApp:
         facade: A2aLocalFacade | None = None,
         authenticate: Authenticate | None = None,
         store: Store | None = None,
-        budget: Budget | None = None,
+        context: Callable[[str], RequestContext] | None = None,
         url: str | None = None,
         card: Mapping[str, Any] | None = None,
         origins: Iterable[str] = (),
@@ -54,10 +55,14 @@ class A2aApp:
             raise MissingExtraError.of("a2a") from error
         if not isinstance(agent, Agent):
             raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
-        options = (facade, A2aLocalFacade), (store, Store), (budget, Budget), (url, str)
+        options = (facade, A2aLocalFacade), (store, Store), (url, str)
         for value, kind in options:
             if value is not None and not isinstance(value, kind):
                 raise UsageError(f"An option is a {type(value).__name__}. Pass a {kind.__name__}.")
+        if context is not None and not callable(context):
+            raise UsageError(
+                "context is a function. Write lambda owner: RequestContext(owner=owner)."
+            )
         check_limit("max_body", max_body or 0, least=1)
         check_limit("max_tasks", max_tasks or 0, least=1)
         self._runs = RunRegistry(max_runs=max_tasks, ttl=ttl)
@@ -66,7 +71,7 @@ class A2aApp:
             facade or A2aLocalFacade(),
             make_card(agent.name, authenticate is not None, card or {}),
             url,
-            budget,
+            context or (lambda owner: RequestContext(owner=owner)),
         )
         self._guarded = Guard(
             endpoint,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response
 from ringfence.a2a import rpc
 from ringfence.a2a.facade import A2aLocalFacade
 from ringfence.a2a.tasks import CONTEXT, Refusal, Tasks
-from ringfence.context import Budget, RequestContext
+from ringfence.context import RequestContext
 from ringfence.errors import UsageError
 from ringfence.integrations.guard import OWNER, Receive, Scope, Send
 
@@ -54,15 +54,18 @@ class Endpoint:
         facade: A2aLocalFacade,
         card: Mapping[str, Any],
         url: str | None,
-        budget: Budget | None,
+        context: Callable[[str], RequestContext],
     ) -> None:
         self._dispatcher = JsonRpcDispatcher(tasks, _CallContexts())
-        self._facade, self._card, self._url, self._budget = facade, card, url, budget
+        self._facade, self._card, self._url, self._context = facade, card, url, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope["method"], scope["path"]
         if route == ("POST", "/"):
-            async with RequestContext(owner=scope[OWNER], budget=self._budget) as ctx:
+            ctx = self._context(scope[OWNER])
+            if not isinstance(ctx, RequestContext) or ctx.owner != scope[OWNER]:
+                raise UsageError("context must return a new RequestContext(owner=owner, ...).")
+            async with ctx:
                 reply = await self._answer(ctx, Request({**scope, CONTEXT: ctx}, receive))
                 return await reply(scope, receive, send)
         if route == ("GET", CARD_PATH):

@@ -152,7 +152,8 @@ class Tasks(RequestHandler):
         named = message.metadata.fields.get("document")
         if named is not None and not named.string_value:
             raise errors.InvalidParamsError("metadata.document must be a document's id, as text.")
-        prompt, values = convert.prompt_of(message), {active_document: named and named.string_value}
+        prompt = convert.prompt_of(message)
+        values = {active_document: ctx.document if named is None else named.string_value}
         message.context_id = message.context_id or urandom(16).hex()
         key = ctx.require_owner(), message.context_id
         with self._lock:
