@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from itertools import chain
 from pathlib import Path
 
@@ -141,3 +142,21 @@ def real_model(session: nox.Session) -> None:
 def workflows(session: nox.Session) -> None:
     """Check the GitHub Actions workflow. It needs actionlint on PATH."""
     session.run("actionlint")
+
+
+# The targets are stated for Python 3.12 or later.
+BENCH_PYTHON = None if sys.version_info >= (3, 12) else "3.12"
+
+
+@nox.session(default=False, python=BENCH_PYTHON)
+def bench(session: nox.Session) -> None:
+    """The benchmarks, against their targets. `-- --help` lists the sections."""
+    session.install("-e", ".[celery,postgres]", *group("bench"))
+    session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(default=False, python=BENCH_PYTHON)
+def soak(session: nox.Session) -> None:
+    """Ten minutes of faults at 1,000 concurrent loops: no crossed state, and nothing grows."""
+    session.install("-e", ".[mcp]", "psutil")
+    session.run("python", "benchmarks/soak.py", *session.posargs)

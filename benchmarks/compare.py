@@ -1,0 +1,105 @@
+"""The sections that run W, each subject in a process and an environment of its own."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from figures import digits, duration, in_turns
+from processes import PEERS, free_threaded, model_server, worker
+
+OURS = ("floor", "ringfence")
+DISTRIBUTIONS = {"strands": "strands-agents", "pydantic_ai": "pydantic-ai-slim"}
+SLICE = 0.15  # Seconds of one subject's work in one round.
+
+
+@contextmanager
+def workers(subjects, *base):
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(worker(name, *base)) for name in subjects}
+
+
+def asking(team, *question):
+    return {name: partial(ask, *question) for name, ask in team.items()}
+
+
+def against_fastest_peer(figures, measure, column, limit):
+    peer = min(PEERS, key=column.get)
+    base = f"the fastest peer ({peer.replace('_', '-')})"
+    figures.ratio(measure, column["ringfence"], column[peer], limit, base)
+
+
+def core(figures, peers=()):
+    """ringfence against the floor: CPU, 1,000 runs at once, memory and import."""
+
+    def against_floor(key, measure, limit, column):
+        figures.columns[key] = column
+        figures.ratio(measure, column["ringfence"], column["floor"], limit, "the floor")
+
+    with workers((*OURS, *peers)) as team:
+        ours, theirs = ({name: team[name] for name in names} for names in (OURS, peers))
+        variants = {
+            "suspending": partial(team["ringfence"], "cpu", SLICE, "suspending"),
+            "sync": partial(team["ringfence"], "cpu", SLICE, "sync_tools"),
+            "floor sync": partial(team["floor"], "cpu", SLICE, "sync_tools"),
+        }
+        cpu = in_turns(15, variants | asking(team, "cpu", SLICE, "scripted"))
+        against_floor("cpu", "CPU per run of W", 2, {name: cpu[name] for name in team})
+        if peers:
+            against_fastest_peer(figures, "CPU per run of W", cpu, 0.1)
+        measure = "W with a budget, and tools that suspend"
+        figures.ratio(measure, cpu["suspending"], cpu["floor"], 2.5, "the floor of plain W")
+        figures.other(
+            "CPU per run of W with sync tools",
+            f"{duration(cpu['sync'])}; the floor on `to_thread`, {duration(cpu['floor sync'])}",
+        )
+
+        wall = in_turns(9, asking(ours, "at_once", 1000, "wall"))
+        wall |= in_turns(1, asking(theirs, "at_once", 1000, "wall"))  # They take many seconds.
+        against_floor("at_once", "1,000 runs at once", 1.5, wall)
+
+        imports = in_turns(11, asking(ours, "imports")) | in_turns(3, asking(theirs, "imports"))
+        against_floor("imports", "Import, and defining one tool", 1.5, imports)
+        for name in ("ringfence", *peers):
+            figures.versions[name] = team[name]("version", DISTRIBUTIONS.get(name, name))
+
+    # New processes, which have no freed memory to use again. Small runs need a greater number, to
+    # stand out from the allocator's steps.
+    with workers((*OURS, *peers)) as team:
+        memory = {n: ask("memory", 10_000 if n in OURS else 1000) for n, ask in team.items()}
+    against_floor("memory", "Memory per waiting run", 2.5, memory)
+
+
+def peers(figures):
+    """`core`, with the five peers as well."""
+    core(figures, PEERS)
+
+
+def http(figures):
+    """W streamed from a server in another process: the client's CPU."""
+    with model_server() as url, workers(("ringfence", *PEERS)) as team:
+        cpu = figures.columns["http"] = in_turns(9, asking(team, "cpu", 0.3, "streamed", url))
+    against_fastest_peer(figures, "W streamed over HTTP, client CPU", cpu, 0.2)
+
+
+def scale(figures):
+    """The cost of a run with ten times the runs at once, and with ten times the tools."""
+    with worker("ringfence") as ask:
+        cpu = in_turns(5, {n: partial(ask, "at_once", n, "cpu") for n in (1000, 10_000)})
+        many, few = cpu[10_000] / 10_000, cpu[1000] / 1000
+        figures.ratio("CPU per run, 10,000 at once", many, few, 1.5, "1,000", show=duration)
+        cpu = in_turns(11, {v: partial(ask, "cpu", SLICE, v) for v in ("fifty_tools", "scripted")})
+        figures.ratio("CPU per run, 50 tools", *cpu.values(), 1.5, "5 tools")
+
+
+def threads(figures):
+    """W on more and more threads of free-threaded Python."""
+    counts = [n for n in (1, 2, 4, 8) if n <= max(os.cpu_count() or 1, 2)]
+    with workers(OURS, free_threaded()) as team:
+        each = {(s, n): partial(team[s], "threads", n, 0.4) for s in OURS for n in counts}
+        rates = in_turns(7, each)
+    for n in counts:
+        figure = f"{digits(rates['ringfence', n])} runs/s"
+        if n > 1:
+            floor, ours = (rates[name, n] / rates[name, 1] for name in OURS)
+            figure += f": {ours:.2f}× one thread, where the floor reaches {floor:.2f}×"
+        figures.other(f"W on free-threaded Python, {n} thread{'s' * (n > 1)}", figure)

@@ -1,0 +1,71 @@
+"""The floor: a bare asyncio loop with pydantic validation, one ContextVar and frozen messages."""
+
+import asyncio
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import NotRequired, TypedDict
+
+from pydantic import TypeAdapter
+from workload import TOOLS, reply
+
+IMPORT = """
+import asyncio, contextvars, dataclasses, typing
+from pydantic import TypeAdapter
+TypeAdapter(typing.TypedDict("add", {"a": int, "b": int}))
+"""
+active = ContextVar("document")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    text: str
+    call_id: str = ""
+
+
+async def read_doc() -> str:
+    return active.get()
+
+
+def validator(fn):
+    fields = {
+        name: each.annotation if each.default is each.empty else NotRequired[each.annotation]
+        for name, each in inspect.signature(fn).parameters.items()
+    }
+    return TypeAdapter(TypedDict(fn.__name__, fields))
+
+
+def scripted(tools=(read_doc, *TOOLS)):
+    table = {}
+    for fn in tools:
+        awaitable = fn if inspect.iscoroutinefunction(fn) else partial(asyncio.to_thread, fn)
+        table[fn.__name__] = awaitable, validator(fn)
+
+    async def call(call_id, name, arguments):
+        fn, adapter = table[name]
+        return Message("tool", str(await fn(**adapter.validate_json(arguments))), call_id)
+
+    async def run(prompt, document):
+        token = active.set(document)
+        try:
+            history = (Message("user", prompt),)
+            while not isinstance(step := await reply([(m.role, m.text) for m in history]), str):
+                history += tuple(Message("assistant", name, call_id) for call_id, name, _ in step)
+                history += tuple(await asyncio.gather(*(call(*each) for each in step)))
+            return step
+        finally:
+            active.reset(token)
+
+    return run
+
+
+def sync_tools():
+    def read_doc() -> str:
+        return active.get()
+
+    def add(a: int, b: int) -> int:
+        return a + b
+
+    return scripted([read_doc, add, *TOOLS[1:]])
