@@ -14,7 +14,6 @@ import pytest
 if TYPE_CHECKING:
     from ringfence import RequestContext
 
-_CONTEXT: pytest.StashKey[RequestContext] = pytest.StashKey()
 _MARKERS = (
     "request_context(**options): run the test in a RequestContext made with these options.",
     "allow_open_contexts: exempt the test from --ringfence-no-open-contexts.",
@@ -74,7 +73,7 @@ def request_context(request: pytest.FixtureRequest) -> Iterator[RequestContext]:
             request.getfixturevalue(name)
     with own_request(**options) as ctx:
         if "anyio_backend" in request.fixturenames:
-            request.node.stash[_CONTEXT] = ctx
+            request.node._ringfence_context = ctx
             request.getfixturevalue("_ringfence_in_anyio")
         yield ctx
 
@@ -84,8 +83,7 @@ async def _ringfence_in_anyio(request: pytest.FixtureRequest) -> AsyncIterator[N
     """anyio runs tests and fixtures in one task, which may be older than this test's context."""
     from ringfence.testing.scope import made_current
 
-    ctx = request.node.stash[_CONTEXT]
-    del request.node.stash[_CONTEXT]
+    ctx = vars(request.node).pop("_ringfence_context")
     with made_current(ctx):
         yield
         await ctx.aclose()

@@ -13,7 +13,6 @@ from ringfence import Agent, RequestContext, RequestVar, ToolCall, current_conte
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models import ScriptedModel
 from ringfence.testing import acheck_isolation, check_isolation, reach
-from ringfence.testing.markers import agents_keep_their_models
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +66,7 @@ def plain(): pass
 class Lazy:
     def __getattribute__(self, name): raise SystemExit("the search ran an object's code")
 lazy = Lazy()
+nameless = eval("type('Nameless', (), {})()", {})
 async def work(ctx):
     global text, blob, context
     v = ctx.document
@@ -318,7 +318,7 @@ AGENT = Agent(
 @pytest.mark.parametrize("threads", [False, True])
 @pytest.mark.parametrize("run", [AGENT.run, AGENT.run_sync], ids=["async", "sync"])
 def test_a_shared_agent_passes_and_keeps_its_own_model(run, threads):
-    contexts, resolve = [], Agent._resolve
+    contexts = []
 
     def work(ctx):
         contexts.append(ctx)
@@ -326,17 +326,15 @@ def test_a_shared_agent_passes_and_keeps_its_own_model(run, threads):
 
     check_isolation(work, threads=threads)
     assert [(ctx.usage.turns, ctx.closed) for ctx in contexts] == [(2, True)] * 8
-    assert Agent._resolve is resolve
 
 
-def test_a_check_that_ends_does_not_break_one_that_began_later(monkeypatch):
-    monkeypatch.setattr(Agent, "_resolve", Agent._resolve)
-    first = agents_keep_their_models()
-    first.__enter__()
-    with agents_keep_their_models():
-        first.__exit__(None, None, None)
-        with RequestContext(document="d", model="model-1-rf000000000000"):
-            assert AGENT.run_sync("Read it.").output == "d"
+def test_any_other_model_name_still_wins_over_the_agents():
+    def work(ctx):
+        ctx.model = "not a name"
+        return AGENT.run("Read it.")
+
+    with pytest.raises(UsageError, match="not a model name"):
+        check_isolation(work)
 
 
 async def test_in_an_async_test_it_sees_nothing_of_the_tests_request(request_context):
@@ -366,9 +364,14 @@ async def test_the_async_form_runs_on_the_tests_own_loop(load):
 
 
 def test_work_that_never_ends_is_an_error():
+    async def spins(ctx):
+        while True:
+            time.sleep(0.05)
+            await asyncio.sleep(0)
+
     release = threading.Event()
     try:
-        for work in (lambda ctx: release.wait(), lambda ctx: asyncio.Event().wait()):
+        for work in (lambda ctx: release.wait(), spins):
             with pytest.raises(LimitError, match="deadlock"):
                 check_isolation(work, requests=2, timeout=0.2)
     finally:
@@ -391,6 +394,15 @@ def test_long_sync_work_is_left_to_run_at_full_speed():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         check_isolation(lambda ctx: None, **options)
+
+
+def test_work_that_would_never_run_does_not_pass():
+    async def stream(ctx):
+        yield
+
+    for work in (stream, lambda ctx: (n for n in "a"), lambda ctx: AGENT.stream("Read it.")):
+        with pytest.raises(UsageError, match="nobody reads"):
+            check_isolation(work)
 
 
 def test_work_must_be_a_function():

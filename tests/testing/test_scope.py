@@ -25,6 +25,7 @@ def _(context):
     assert all(other.closed and other.owner != ctx.owner for other in earlier)
     assert closed == [True] * len(earlier)
     earlier.append(ctx)
+    ctx.on_close(list)
 
 @when("an async step opens a document")
 async def _(context):

@@ -87,7 +87,7 @@ def stumble(random: Random) -> None:
     """Make this thread pause between calls, or short work would end before another began."""
     calls = 0
 
-    def pause(*_: object) -> None:
+    def pause(*_: object) -> None:  # pragma: no cover (a profile hook cannot be traced)
         nonlocal calls
         calls += 1
         if calls > _WATCHED_CALLS:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
 from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from contextvars import Context
 from inspect import isawaitable, iscoroutine, iscoroutinefunction
 from random import Random
-from threading import Barrier, Thread
+from threading import Barrier, Event, Thread
 from typing import Any, TypeAlias, TypeVar
 
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
-from ringfence.context.crossing import running_loop
+from ringfence.context.crossing import call_in, running_loop
 from ringfence.context.current import current
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.testing.interleave import ReplayLoop, shuffled, stumble
-from ringfence.testing.markers import Marker, agents_keep_their_models, new_check
+from ringfence.testing.markers import Marker, let_agents_keep_their_models, new_check
 from ringfence.testing.verdict import Outcome, findings, report
 
 T = TypeVar("T")
@@ -117,10 +118,10 @@ class _Check:
     async def run(self) -> None:
         """Run the requests, and raise what there is to report."""
         __tracebackhide__ = True
+        let_agents_keep_their_models()
         try:
-            with agents_keep_their_models():
-                async with asyncio.timeout(self._timeout):
-                    outcomes = await self._interleave()
+            async with _real_timeout(self._timeout):
+                outcomes = await self._interleave()
         except TimeoutError:
             raise LimitError(
                 f"The requests did not end in {self._timeout:g} s, with seed {self._seed}. Look "
@@ -159,7 +160,10 @@ class _Check:
     def _begin(self, ctx: RequestContext) -> Outcome:
         current.set(ctx)
         try:
-            return Outcome(self._work(ctx), None)
+            value = self._work(ctx)
+            if isinstance(value, Generator | AsyncIterable):
+                raise UsageError("work returned a stream that nobody reads. Return its items.")
+            return Outcome(value, None)
         except BaseException as error:  # pytest.fail() raises no Exception.
             return Outcome(None, error)
 
@@ -184,6 +188,27 @@ async def _finish(ctx: RequestContext, outcome: Outcome) -> Outcome:
         raise
     except BaseException as error:
         return Outcome(None, error)
+
+
+@asynccontextmanager
+async def _real_timeout(seconds: float | None) -> AsyncIterator[None]:
+    """Timed by a thread, since the replay loop's clock hardly moves while tasks spin."""
+    loop, ended = asyncio.get_running_loop(), Event()
+    async with asyncio.timeout(None) as timeout:
+
+        def expire() -> None:
+            if not ended.is_set():
+                timeout.reschedule(0)
+
+        def watch() -> None:
+            if not ended.wait(seconds):
+                call_in(loop, expire)
+
+        _spawn(watch)
+        try:
+            yield
+        finally:
+            ended.set()
 
 
 def _spawn(fn: Callable[..., T], *args: Any) -> Future[T]:
