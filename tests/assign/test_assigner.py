@@ -54,6 +54,12 @@ async def test_an_invalid_call_is_an_error_and_takes_no_slot(ctx, arguments, err
     )
 
 
+async def test_a_preview_takes_a_slot_but_does_not_wait(ctx):
+    assigner = Assigner(Backend(), max_calls=2, min_interval=999, staged=True)
+    results = [await assigner.assign(ctx, issue_number=n) for n in (1, 2, 3)]
+    assert [(r.success, r.staged) for r in results] == [(True, True), (True, True), (False, False)]
+
+
 async def test_an_empty_allow_list_allows_nobody(ctx):
     result = await Assigner(Backend(), allowed=[]).assign(ctx, issue_number=1)
     assert "Allowed: none" in result.error

@@ -14,7 +14,7 @@ from ringfence import RequestContext
 from ringfence.assign import Assigner, GitHub, Target, github
 from ringfence.errors import ContextClosedError, ToolError, UsageError
 from tests.assign.github_server import TOKEN, GitHubServer
-from tests.support import in_threads
+from tests.support import Overlap, in_threads
 
 ISSUE = Target("issue", 7)
 
@@ -137,6 +137,30 @@ async def test_a_long_rate_limit_fails_at_once_and_holds_for_every_request(serve
     for _ in range(2):
         assert "Try again in 3600 s" in await error_of(backend)
     assert (waits, len(server.requests)) == ([], 1)
+
+
+def test_two_limits_reported_at_once_leave_the_longer(server, monkeypatch):
+    backend, overlap, both, local = (
+        GitHub("octo/app"),
+        Overlap(),
+        threading.Barrier(2),
+        threading.local(),
+    )
+
+    async def post(number, login):
+        local.answered = both.wait(30) + 1
+        return 429, {"retry-after": number}, b""
+
+    def monotonic():
+        if vars(local).pop("answered", None):
+            overlap.meet()
+        return 0
+
+    monkeypatch.setattr(backend, "_post", post)
+    monkeypatch.setattr(github, "time", types.SimpleNamespace(monotonic=monotonic))
+    in_threads(*(lambda n=n: asyncio.run(error_of(backend, Target("pr", n))) for n in (100, 200)))
+    assert not overlap.happened
+    assert "in 200 s" in asyncio.run(error_of(backend))
 
 
 async def test_attempts_are_bounded(server, waits):

@@ -64,8 +64,7 @@ class Ledger:
     @property
     def results(self) -> list[Assignment]:
         """Every call that has ended."""
-        with self._lock:
-            return [entry for entry in self._entries if entry is not None]
+        return [entry for entry in self._entries.copy() if entry is not None]
 
     @property
     def assigned(self) -> list[str]:
@@ -130,8 +129,7 @@ class Ledger:
             return refusal
 
     def _settle(self, place: int, result: Assignment) -> None:
-        with self._lock:
-            self._entries[place] = result
+        self._entries[place] = result  # The place is this call's alone.
 
 
 def one_line(text: str, limit: int) -> str:
