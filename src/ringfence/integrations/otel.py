@@ -111,7 +111,7 @@ class Tracing(Hook):
         attributes = {f"gen_ai.{key}": value for key, value in known.items() if value is not None}
         attributes |= {"gen_ai.operation.name": operation, "ringfence.request_id": request_id(ctx)}
         parent = trace.get_current_span()
-        if not (parent.get_span_context().is_valid or ctx.closed):
+        if not parent.get_span_context().is_valid:
             parent = parent_span.get(ctx=ctx) or parent
         # An exception's message is content: it often quotes the prompt.
         with self._tracer.start_as_current_span(
