@@ -77,7 +77,7 @@ def coverage_report(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into site/. Any warning fails."""
     session.install("-e", ".", *group("docs"))
-    session.run("mkdocs", "build", "--strict")
+    session.run("mkdocs", "build", "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session(default=False)
