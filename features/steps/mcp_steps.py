@@ -1,5 +1,6 @@
 import asyncio
 import json
+import logging
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,6 +62,8 @@ def server_with_documents(context):
 
 @when("Ada and Bob connect to it {how}, and each creates a document")
 def two_clients(context, how):
+    logging.disable(logging.INFO)  # Three libraries log each request.
+    context.add_cleanup(logging.disable, logging.NOTSET)
     mode = {"with sessions": "legacy", "without sessions": "auto"}[how]
 
     async def visit(url, name, together):

@@ -294,3 +294,17 @@ async def test_a_forked_child_is_told_to_make_its_own(manager, ctx, monkeypatch)
         patch.setattr(os, "getpid", lambda: -1)
         with pytest.raises(UsageError, match="fork"):
             await manager.get_tools(ctx)
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+async def test_a_start_that_is_cut_short_leaves_no_process():
+    before = psutil.Process().children()
+    async with McpManager({"p": plain()}, connect_timeout=1e-9) as hasty:
+        assert "did not answer" in hasty.failures["p"]
+
+    entering = asyncio.create_task(McpManager({"p": plain("silent")}).__aenter__())
+    await until(lambda: set(psutil.Process().children()) - set(before))
+    entering.cancel()
+    await asyncio.wait([entering])
+    gc.collect()
+    assert set(psutil.Process().children()) <= set(before)

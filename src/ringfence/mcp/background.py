@@ -41,11 +41,12 @@ class Background:
         with self._lock:
             self.require_usable()
             if self._loop is None:
-                self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
+                # In empty Contexts, or the loop and its thread would keep this request for good.
+                self._loop, self._pid = Context().run(asyncio.new_event_loop), os.getpid()
                 self._thread = Thread(
                     target=self._run, args=[self._loop], name="ringfence-mcp", daemon=True
                 )
-                Context().run(self._thread.start)  # Without the GIL it would inherit the request.
+                Context().run(self._thread.start)
                 atexit.register(self.close)
             return asyncio.run_coroutine_threadsafe(job(*args), self._loop)
 

@@ -152,9 +152,12 @@ class Link:
             program = StdioServerParameters(
                 command=config.command, args=list(config.args), env=dict(config.env), cwd=config.cwd
             )
-            # Not sys.stderr, which notebooks and test runners replace with something fileless.
-            async with stdio_client(program, cast("TextIO", sys.__stderr__)) as streams:
-                yield streams
+            # A spawn that is cancelled half way leaves its process and pipes behind.
+            with anyio.CancelScope(shield=True) as spawning:
+                # Not sys.stderr, which notebooks and test runners replace with something fileless.
+                async with stdio_client(program, cast("TextIO", sys.__stderr__)) as streams:
+                    spawning.shield = False
+                    yield streams
             return
 
         async def identify(request: httpx2.Request) -> None:
