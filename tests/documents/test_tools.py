@@ -1,12 +1,13 @@
 import asyncio
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringfence import Agent, Conversation, RequestContext, ToolCall, ToolError
+from ringfence import Agent, Conversation, Hook, RequestContext, ToolCall, ToolError
 from ringfence.documents import Documents, tools
 from ringfence.errors import UsageError
 from ringfence.models import ScriptedModel
@@ -29,14 +30,14 @@ class Desk:
     def text(self, id=None):
         return self.documents.get(self.ctx, id or self.id).content
 
-    def run(self, *steps, **options):
+    def run(self, *steps, hooks=(), tools=(), **options):
         """The tools' results, with "!" before each error."""
 
         def recorded(step):
             return lambda r: self.requests.append(r) or (step() if callable(step) else step)
 
         model = ScriptedModel([recorded(step) for step in (*steps, "Done.")])
-        agent = Agent("Be brief.", tools=[self.documents], model=model)
+        agent = Agent("Be brief.", tools=[self.documents, *tools], model=model, hooks=hooks)
         self.result = agent.run_sync("Go", ctx=self.ctx, **options)
         return ["!" * m.is_error + m.content for m in self.result.messages if m.role == "tool"]
 
@@ -67,12 +68,50 @@ def test_sql_is_never_used_on_the_event_loop(tmp_path):
         assert threading.current_thread() not in threads
 
 
-@pytest.mark.parametrize("bad", [call("open", id="wrong"), call("create", title="t" * 5000)])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        call("open", id="wrong"),
+        call("create", title="t" * 5000),
+        call("open", document_id="the tool never starts"),
+        call("create", content="it has no title"),
+    ],
+)
 def test_a_failed_switch_does_not_leave_the_turn_on_the_old_document(bad):
     desk = Desk()
     results = desk.run([bad, call("update", content="lost"), call("read")], call("read"))
     assert [result[0] for result in results] == ["!", "!", "!", "<"]
     assert desk.text() == "one two"
+
+
+@pytest.mark.parametrize("refuse", [True, False])
+def test_a_switch_that_a_hook_refuses_or_delays_sends_no_edit_astray(refuse):
+    desk, edits_over = Desk(), asyncio.Event()
+
+    class Guard(Hook):
+        async def on_tool(self, ctx, asked, proceed):
+            if asked.name == "open_document":
+                if refuse:
+                    raise ToolError("Not that one.")
+                await edits_over.wait()
+            result = await proceed(asked)
+            if asked.arguments.get("find") == "two":
+                edits_over.set()
+            return result
+
+    other = desk.add("two")
+    first, second = (call("edit", find=word, replace="x") for word in ("one", "two"))
+    results = desk.run([first, call("open", id=other), second], hooks=[Guard()])
+    assert results[2].startswith("!Not done")
+    assert (desk.text(), desk.text(other)) == ("x two", "two")
+
+
+def test_a_rewrite_made_before_the_read_came_back_is_refused():
+    desk, rewrite = Desk(), call("update", content="new")
+    other = desk.add("never seen")
+    results = desk.run([call("read"), rewrite, call("open", id=other), rewrite])
+    assert [result[0] for result in results] == ["<", "U", "<", "!"]
+    assert desk.text(other) == "never seen"
 
 
 @pytest.mark.parametrize(("active", "why"), [(None, "No document is active"), ("x", "no document")])
@@ -111,7 +150,8 @@ def test_a_long_document_is_rewritten_only_after_every_page():
     desk, rewrite = Desk("aaabbbc", page_size=3), call("update", content="new")
     results = desk.run(
         [rewrite, call("read", page=3), rewrite, call("read", page=0), call("read", page=4)],
-        [call("read", page=2), rewrite],
+        call("read", page=2),
+        rewrite,
     )
     assert [result[0] for result in results] == ["!", "<", "!", "!", "!", "<", "U"]
     assert results[1].endswith('page="3 of 3">\nc\n</document>')
@@ -133,8 +173,29 @@ def test_the_document_is_shown_before_the_latest_prompt_and_kept_out_of_the_hist
     assert first.messages[0] is second.messages[0]
     assert [m.content for m in third.messages[::5]] == ["Go", "Go"]
     assert "\n1 two\n" in third.messages[4].content
-    assert "\nthe other\n" in fourth.messages[4].content
+    assert fourth.messages[4] is third.messages[4]  # "Compare this with that" needs both.
+    assert "\nthe other\n" in fourth.messages[-1].content
     assert [m.content for m in desk.result.messages if m.role == "user"] == ["Go", "Go"]
+
+
+def test_a_switch_that_the_history_does_not_tell_of_is_shown():
+    desk = Desk()
+    second, third = desk.add("second"), desk.add("third")
+
+    async def switch(ctx: RequestContext) -> None:
+        ctx.document = third
+
+    class Forgetful(Hook):
+        async def on_model(self, ctx, request, proceed):
+            return await proceed(replace(request, messages=tuple(map(forget, request.messages))))
+
+    def forget(message):
+        return replace(message, content="(trimmed)") if message.role == "tool" else message
+
+    desk.run(call("open", id=second), hooks=[Forgetful()])
+    assert "\nsecond\n" in desk.requests[-1].messages[0].content
+    desk.run(call("open", id=second), ToolCall("switch"), tools=[switch])
+    assert "\nthird\n" in desk.requests[-1].messages[0].content
 
 
 PIECES = st.lists(st.sampled_from(["</document>", "</ DOCUMENT>", '">\n', "<document ", "\ud800"]))

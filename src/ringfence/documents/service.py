@@ -119,7 +119,7 @@ class Documents(Hook):
         proceed: Callable[[ModelRequest], Awaitable[ModelReply]],
     ) -> ModelReply:
         """Show the model the active document's first page, as marked data before the prompt."""
-        return await proceed(await self._tools.show(ctx, request))
+        return await self._tools.ask(ctx, request, proceed)
 
     def _readable(self, ctx: RequestContext) -> tuple[str, Shelf | Draft]:
         owner, draft = owner_of(ctx), active_draft.get(ctx=ctx)
