@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ringfence.errors import ConflictError
-from ringfence.store import Write, memory, open_store, sqlite
+from ringfence.errors import ConflictError, StoreError
+from ringfence.store import Write, memory, open_store, sql, sqlite
 from tests.store.racing import meeting, together
 
 
@@ -62,3 +62,20 @@ def test_threads_queue_for_sqlite_and_do_not_spend_its_timeout(tmp_path, monkeyp
     with open_store(f"sqlite:///{tmp_path}/db") as store:
         store._change = meeting(store._change)
         assert together(lambda key: store.write("ada", Write("k", key, {})), *"ab") == [None, None]
+
+
+def test_writers_that_queue_for_sqlite_give_up_and_hold_no_connection(tmp_path, monkeypatch):
+    monkeypatch.setattr(sql, "CONNECTIONS", 2)
+    monkeypatch.setattr(sqlite, "QUEUE_SECONDS", 0.01)
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        change, outcomes = store._change, []
+
+        def stuck(*args):
+            outcomes.extend(together(lambda key: store.write("ada", Write("k", key, {})), *"bc"))
+            outcomes.append(store.list("ada", "k"))
+            return change(*args)
+
+        store._change = stuck
+        store.write("ada", Write("k", "a", {}))
+        assert [type(outcome) for outcome in outcomes] == [StoreError, StoreError, list]
+        assert [record.id for record in store.list("ada", "k")] == ["a"]

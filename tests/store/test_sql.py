@@ -64,6 +64,16 @@ def test_a_newer_or_damaged_schema_is_refused_and_left(sql_url, harm, message):
         assert connection.execute("SELECT count(*) FROM ringfence_records").fetchall() == [(1,)]
 
 
+@pytest.mark.parametrize(("version", "message"), [(1, "damaged"), (2, "Upgrade ringfence")])
+def test_other_tables_are_damage_unless_the_schema_is_newer(sql_url, version, message):
+    open_store(sql_url).close()
+    with raw(sql_url) as connection:
+        connection.execute(f"UPDATE ringfence_schema SET version = {version}")
+        connection.execute("ALTER TABLE ringfence_records RENAME TO ringfence_rows")
+    with pytest.raises(StoreError, match=message):
+        open_store(sql_url)
+
+
 @pytest.mark.parametrize("data", ["{", "[]"])
 def test_a_damaged_record_or_a_lost_table_is_a_store_error(sql_url, data):
     with open_store(sql_url) as store, raw(sql_url) as connection:

@@ -10,7 +10,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from queue import LifoQueue
@@ -73,10 +73,6 @@ class SqlStore(Store):
     def _lost(self, connection: Any) -> bool:
         """Whether the server has dropped this connection."""
         return False
-
-    def _writing(self) -> AbstractContextManager[object]:
-        """Held around each transaction."""
-        return nullcontext()
 
     def _start(self) -> None:
         self._threads = ThreadPoolExecutor(2 * CONNECTIONS, "ringfence-store")
@@ -145,22 +141,21 @@ class SqlStore(Store):
 
     @contextmanager
     def _transaction(self, connection: Any, begin: str) -> Iterator[None]:
-        with self._writing():
+        try:
+            connection.execute(begin)
+            yield
             try:
-                connection.execute(begin)
-                yield
-                try:
-                    connection.commit()
-                except self._error as error:
-                    # Not the driver's error, or `_run` might repeat a write that did land.
-                    raise StoreError(
-                        f"The database did not confirm a write: {str(error).strip()}. "
-                        "Read the records to see whether it took effect."
-                    ) from None
-            except BaseException:
-                if not self._lost(connection):
-                    connection.rollback()
-                raise
+                connection.commit()
+            except self._error as error:
+                # Not the driver's error, or `_run` might repeat a write that did land.
+                raise StoreError(
+                    f"The database did not confirm a write: {str(error).strip()}. "
+                    "Read the records to see whether it took effect."
+                ) from None
+        except BaseException:
+            if not self._lost(connection):
+                connection.rollback()
+            raise
 
     def _prepare(self, connection: Any) -> None:
         with self._transaction(connection, self._begin_alone):
@@ -171,7 +166,7 @@ class SqlStore(Store):
                 self._execute(connection, "INSERT INTO ringfence_schema VALUES (?)", SCHEMA_VERSION)
                 return
             versions = []
-            if len(tables) == len(_SCHEMA):
+            if ("ringfence_schema",) in tables:  # A newer release may have other tables.
                 rows = connection.execute("SELECT version FROM ringfence_schema")
                 versions = [version for (version,) in rows]
             if any(isinstance(version, int) and version > SCHEMA_VERSION for version in versions):
@@ -179,7 +174,7 @@ class SqlStore(Store):
                     f"The database has schema version {versions[0]}, and this release reads "
                     f"version {SCHEMA_VERSION}. It was left as it is. Upgrade ringfence."
                 )
-            if versions != [SCHEMA_VERSION]:
+            if versions != [SCHEMA_VERSION] or len(tables) < len(_SCHEMA):
                 raise StoreError(
                     "The database is damaged: a ringfence table or the schema version is missing. "
                     "It was left as it is. Restore it from a backup."

@@ -6,9 +6,13 @@ import os
 import sqlite3
 import threading
 import time
+from collections.abc import Sequence
 
-from ringfence.errors import UsageError
+from ringfence.errors import StoreError, UsageError
+from ringfence.store.base import Write
 from ringfence.store.sql import WAIT_SECONDS, SqlStore
+
+QUEUE_SECONDS = 30
 
 
 class SqliteStore(SqlStore):
@@ -29,7 +33,6 @@ class SqliteStore(SqlStore):
                 f"There is no folder {folder!r} for the database. Make it first. "
                 "An absolute path has four slashes: 'sqlite:////var/lib/state.db'."
             )
-        self._writer = threading.Lock()
         super().__init__()
 
     def _connect(self) -> sqlite3.Connection:
@@ -37,9 +40,22 @@ class SqliteStore(SqlStore):
             self._path, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )
 
-    def _writing(self) -> threading.Lock:
-        # SQLite makes a second writer sleep and poll. Threads queue faster on a lock.
-        return self._writer
+    def _start(self) -> None:
+        super()._start()
+        self._writer = threading.Lock()
+
+    def _write(self, owner: str, writes: Sequence[Write]) -> None:
+        # SQLite makes a second writer sleep and poll. Threads queue faster on a lock, and they
+        # take it before a connection, so that waiting writers leave the pool to readers.
+        if not self._writer.acquire(timeout=QUEUE_SECONDS):
+            raise StoreError(
+                f"Other writers held the database for {QUEUE_SECONDS} s, so nothing was written. "
+                "Look for a process with an open transaction, or use PostgreSQL."
+            )
+        try:
+            super()._write(owner, writes)
+        finally:
+            self._writer.release()
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         super()._prepare(connection)  # first, so that a database that we refuse stays as it was
