@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
 import anthropic
@@ -15,8 +16,8 @@ from pydantic import TypeAdapter
 
 from ringfence.errors import UsageError
 from ringfence.models import Image, Message, ModelSettings, ToolCall
-from tests.models.asking import PROMPT, add, ask, note
-from tests.models.server import KEY, Turn
+from tests.models.asking import PROMPT, Watcher, add, ask, note
+from tests.models.server import KEY, Raw, Turn
 
 PICTURES = (Image.load(b"\x89PNG...."), Image("https://pictures.test/cat.png"))
 ODD_CALLS = (
@@ -86,47 +87,65 @@ async def test_a_rough_history_makes_a_valid_request(server, wire, judge, choice
     assert "Half a \ufffd".encode() in server.requests[0].body
 
 
-TURNS = [
-    Turn("Caf\u00e9 \U0001f642"),
-    Turn("Adding.", [("add", {"a": 1, "b": 2}), ("note", {"text": '"}{'})], "Let me see"),
-]
+STREAMS = {
+    "text": ("Caf\u00e9 \U0001f642", [], False),
+    "call": ("", [("add", {"a": 17, "b": 25})], False),
+    "cut": ("One, two,", [], True),
+    "made up": ("Adding.", [("add", {"a": 1, "b": 2}), ("note", {"text": '"}{'})], False),
+}
 
 
-@pytest.mark.parametrize("turn", TURNS)
-async def test_openais_parser_agrees(server, turn):
-    server.play(turn)
-    ours = await ask(server.model())
+async def our_reading(server, wire, case):
+    """Play a real server's stream, or a made-up one for what the recorded model cannot do."""
+    text, calls, cut = STREAMS[case]
+    if case == "made up":
+        server.play(Turn(text, calls, "Let me see"))
+    else:
+        server.play(Raw((Path(__file__).parent / f"recorded/{wire}-{case}.sse").read_bytes()))
+    watcher = Watcher()
+    reply = await ask(server.model(wire), tools=(add,), emit=watcher)
+    assert (reply.message.content, watcher.shown(), reply.truncated) == (text, text, cut)
+    assert [(c.name, json.loads(c.arguments)) for c in reply.message.tool_calls] == calls
+    return reply
+
+
+@pytest.mark.parametrize("case", STREAMS)
+async def test_openais_parser_agrees(server, case):
+    ours = await our_reading(server, "openai", case)
     async with (
         openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client,
         client.chat.completions.stream(model="m", messages=[]) as stream,
     ):
-        theirs = await stream.get_final_completion()
-    message, usage = theirs.choices[0].message, theirs.usage
-    assert ours.message.content == message.content == turn.text
+        await stream.until_done()
+        theirs = stream.current_completion_snapshot  # The final form raises if it was cut.
+    [choice], usage = theirs.choices, theirs.usage
+    assert ours.message.content == choice.message.content
     assert ours.message.tool_calls == tuple(
-        ToolCall(c.function.name, c.function.arguments, c.id) for c in message.tool_calls or ()
+        ToolCall(c.function.name, c.function.arguments, c.id)
+        for c in choice.message.tool_calls or ()
     )
+    assert ours.truncated == (choice.finish_reason == "length")
     assert (ours.input_tokens, ours.output_tokens) == (usage.prompt_tokens, usage.completion_tokens)
-    assert ours.cached_tokens == usage.prompt_tokens_details.cached_tokens
+    assert ours.cached_tokens == getattr(usage.prompt_tokens_details, "cached_tokens", 0)
     assert len({(r.path, r.headers["authorization"]) for r in server.requests}) == 1
 
 
-@pytest.mark.parametrize("turn", TURNS)
-async def test_anthropics_parser_agrees(server, judge, turn):
-    server.play(turn)
-    model = server.model("anthropic", base_url=server.url)
-    ours = await ask(model)
+@pytest.mark.parametrize("case", STREAMS)
+async def test_anthropics_parser_agrees(server, judge, case):
+    ours = await our_reading(server, "anthropic", case)
     async with (
         anthropic.AsyncAnthropic(base_url=server.url, api_key=KEY) as client,
         client.messages.stream(model="m", messages=[], max_tokens=1) as stream,
     ):
         theirs = await stream.get_final_message()
-    await ask(model, PROMPT, ours.message, PROMPT)
+    await ask(server.model("anthropic", base_url=server.url), PROMPT, ours.message, PROMPT)
     sent = judge("anthropic", server.requests[2])["messages"][1]["content"]
     assert sent == [block.model_dump(exclude_none=True) for block in theirs.content]
+    assert ours.truncated == (theirs.stop_reason == "max_tokens")
     usage = theirs.usage
-    assert (ours.cached_tokens, ours.output_tokens) == (12, usage.output_tokens)
-    assert ours.input_tokens == usage.input_tokens + usage.cache_creation_input_tokens + 12
+    cached, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    assert (ours.cached_tokens, ours.output_tokens) == (cached, usage.output_tokens)
+    assert ours.input_tokens == usage.input_tokens + written + cached
     assert len({(r.path, r.headers["authorization"]) for r in server.requests}) == 1
     assert server.requests[0].headers["anthropic-version"] == "2023-06-01"
 
