@@ -1,4 +1,5 @@
 import base64
+import io
 from dataclasses import FrozenInstanceError, replace
 
 import pytest
@@ -27,6 +28,9 @@ def test_what_is_not_an_image_is_refused(tmp_path, monkeypatch):
     (large := tmp_path / "large.png").write_bytes(b"\x89PNG" * 6)
     for source, said in ((b"RIFF....WAVE", "Convert"), (tmp_path, "its path"), (large, "limit")):
         with pytest.raises(UsageError, match=said):
+            Image.load(source)
+    for source in (io.BytesIO(b"GIF89a"), "a\0", None):
+        with pytest.raises(UsageError, match="or its bytes"):
             Image.load(source)
     with pytest.raises(UsageError, match=r"Image\.load"):
         Image("cat.png")

@@ -290,8 +290,6 @@ async def test_nothing_of_one_request_goes_with_the_next(server):
         {"idle_timeout": 0},
         {"connect_timeout": None},
         {"settings": {"temperature": 0}},
-        {"settings": ModelSettings(extra_headers={"a": "secret\r\nb: c"})},
-        {"settings": ModelSettings(extra_headers={"a b": "secret"})},
         {"api_key": "secret\nmore"},
         {"api_key": "secret\u2026"},
         {"api_key": b"secret"},
@@ -308,6 +306,39 @@ def test_a_bad_option_fails_at_once_and_is_not_quoted(options):
     with pytest.raises(UsageError) as caught:
         OpenAIModel(**{"name": "m", "base_url": "http://localhost/v1", **options})
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": float("nan")},
+        {"temperature": "0"},
+        {"max_tokens": 0},
+        {"tool_choice": {"type": "auto"}},
+        {"extra_body": "secret"},
+        {"extra_headers": [("a", "secret")]},
+        {"extra_headers": {"a": "secret\r\nb: c"}},
+        {"extra_headers": {"a b": "secret"}},
+    ],
+)
+def test_a_bad_setting_fails_at_once_and_is_named(fields):
+    with pytest.raises(UsageError, match=next(iter(fields))) as caught:
+        ModelSettings(**fields)
+    assert "secret" not in str(caught.value)
+
+
+async def test_an_agents_settings_must_not_be_a_dict(server):
+    with pytest.raises(UsageError, match="Pass ModelSettings"):
+        await ask(server.model(), settings={"temperature": 0})
+
+
+async def test_a_dict_reused_for_the_next_tenant_changes_no_earlier_settings(server, wire):
+    shared = {"x-tenant": "ada", "thinking": "on"}
+    adas = ModelSettings(extra_headers=shared, extra_body=shared)
+    shared["x-tenant"] = "bob"
+    await ask(server.model(wire), settings=adas)
+    [request] = server.requests
+    assert (request.headers["x-tenant"], request.json["x-tenant"]) == ("ada", "ada")
 
 
 @pytest.mark.parametrize("name", ["Authorization", "X-Api-Key"])

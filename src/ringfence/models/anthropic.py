@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from ringfence.models.endpoint import locate
 from ringfence.models.messages import Image, Message
 from ringfence.models.protocol import ModelRequest, ModelSettings
 from ringfence.models.transport import HttpModel
-from ringfence.models.wire import arguments, assemble, cached, dump, own, schema, token
+from ringfence.models.wire import arguments, assemble, cached, count, dump, own, schema, token
 
 if TYPE_CHECKING:
     from ringfence.tools import Tool
@@ -78,11 +79,12 @@ class AnthropicModel(HttpModel):
             for blocks in (tools, system, *(said for role, said in turns[-1:] if role == b"user")):
                 if blocks:
                     blocks[-1] = blocks[-1][:-1] + b',"cache_control":{"type":"ephemeral"}}'
-        thinking = (extra.get("thinking") or {}).get("budget_tokens", 0)
+        thinking = extra.get("thinking")
+        budget = count(thinking.get("budget_tokens")) if isinstance(thinking, Mapping) else 0
         fields = {
             "model": self.name,
             "stream": True,
-            "max_tokens": settings.max_tokens or _MAX_TOKENS + thinking,
+            "max_tokens": settings.max_tokens or _MAX_TOKENS + budget,
             "temperature": settings.temperature,
             "tool_choice": _choice(settings.tool_choice),
         }

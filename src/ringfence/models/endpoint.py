@@ -51,17 +51,6 @@ def overlaid(ours: dict[str, str], theirs: Mapping[str, str] | None) -> dict[str
     """Our headers under a user's, whatever the case of their names."""
     if not theirs:
         return ours
-    for name, value in theirs.items():
-        if not (
-            isinstance(name, str)
-            and isinstance(value, str)
-            and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
-            and value.isprintable()
-        ):
-            raise UsageError(
-                "extra_headers holds a header that is not valid. Use a plain name, and one line "
-                "of text as its value."
-            )
     theirs = {name.lower(): value for name, value in theirs.items()}
     # A key that we send in two headers must go from both, or it might serve in place of theirs.
     both = ("authorization", "x-api-key")

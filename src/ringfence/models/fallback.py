@@ -7,8 +7,7 @@ from typing import Self
 
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.names import ModelNames, check_name
-from ringfence.models.protocol import Model, ModelReply, ModelRequest
-from ringfence.models.wire import Kind
+from ringfence.models.protocol import Kind, Model, ModelReply, ModelRequest
 
 
 class FallbackModel:

@@ -39,10 +39,11 @@ class Image:
         """Embed a PNG, JPEG, GIF or WebP image of up to 20 MiB, from bytes or a file's path."""
         if not isinstance(source, bytes):
             try:
-                with open(source, "rb") as file:
+                with Path(source).open("rb") as file:
                     source = file.read(MAX_IMAGE_BYTES + 1)
-            except OSError as error:
-                raise UsageError(f"Cannot read the image: {error}. Check its path.") from error
+            except (OSError, TypeError, ValueError) as error:
+                message = f"Cannot read the image: {error}. Give its path, or its bytes."
+                raise UsageError(message) from error
         if len(source) > MAX_IMAGE_BYTES:
             raise UsageError("The image is over the limit of 20 MiB. Scale it down.")
         for signature, kind in _SIGNATURES:

@@ -6,6 +6,8 @@ import os
 import re
 import threading
 
+from cachetools import LRUCache
+
 from ringfence.errors import UsageError
 from ringfence.models.anthropic import AnthropicModel
 from ringfence.models.endpoint import locate
@@ -33,17 +35,15 @@ class ModelNames:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._models: dict[str, HttpModel] = {}
+        # An evicted model's connections close when its last run lets go of it.
+        self._models = LRUCache[str, HttpModel](MAX_MODELS)
 
     def get(self, name: str) -> Model:
         """The model of this name. The environment is read when the name is first asked for."""
         with self._lock:
-            model = self._models.pop(name) if name in self._models else _build(name)
-            self._models[name] = model
-            if len(self._models) > MAX_MODELS:
-                # The least recently used. Its connections close when its last run lets go of it.
-                del self._models[next(iter(self._models))]
-            return model
+            if name not in self._models:
+                self._models[name] = _build(name)
+            return self._models[name]
 
     async def aclose(self) -> None:
         """Close every model's connections."""

@@ -6,9 +6,8 @@ import asyncio
 import ipaddress
 import os
 import ssl
-import types
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Generator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from ringfence.context.crossing import await_in
 from ringfence.errors import UsageError
 from ringfence.models.failures import Failure
 
@@ -77,7 +77,7 @@ class Pools:
         content = response.content
         if content.is_eof() and not content.exception():  # It is all here, so spare the timer.
             return Context().run(content.read_nowait)
-        return await self.wait(_apart(content.readany()), patience)
+        return await self.wait(await_in(Context(), content.readany()), patience)
 
     async def aclose(self) -> None:
         """Close every loop's pool, each once its requests have ended."""
@@ -145,31 +145,12 @@ def _retire_all(table: dict[asyncio.AbstractEventLoop, Pool]) -> None:
             pool.retire()
 
 
-@types.coroutine
-def _apart(awaitable: Awaitable[T]) -> Generator[Any, Any, T]:
-    """Await in an empty context, without the cost of a task.
-
-    Sockets and timers keep the context in which they were set up, and they outlive the request.
-    """
-    run, steps = Context().run, awaitable.__await__()
-    step: Any = steps.send
-    value: Any = None
-    while True:
-        try:
-            waiting = run(step, value)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
-        try:
-            step, value = steps.send, (yield waiting)
-        except BaseException as error:
-            step, value = steps.throw, error
-
-
 async def _send_apart(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
+    # Sockets and timers keep the context in which they were set up, and they outlive the request.
     # As a middleware, so that aiohttp's tracing hooks still see the caller's span.
-    return await _apart(send(request))
+    return await await_in(Context(), send(request))
 
 
 def find_proxy(url: URL) -> URL | None:

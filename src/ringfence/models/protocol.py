@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
+from ringfence.context.budget import check_limit
 from ringfence.context.frozen import quick_init
+from ringfence.errors import UsageError
 from ringfence.models.messages import Message
 
 if TYPE_CHECKING:
     from ringfence.tools import Tool
 
-Emit: TypeAlias = Callable[[Literal["text", "reasoning"], str], Awaitable[None]]
+Kind: TypeAlias = Literal["text", "reasoning"]
+Emit: TypeAlias = Callable[[Kind, str], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +38,27 @@ class ModelSettings:
     tool_choice: str | None = None
     extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
     extra_headers: Mapping[str, str] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_limit("max_tokens", self.max_tokens, least=1)
+        heat = self.temperature
+        if heat is not None and not (isinstance(heat, int | float) and 0 <= heat < inf):
+            raise UsageError(f"temperature is {heat!r:.40}. Use a number, 0 or more.")
+        if not isinstance(self.tool_choice, str | None):
+            raise UsageError("tool_choice is text. Use auto, none, required, or a tool's name.")
+        for name in ("extra_body", "extra_headers"):
+            if (given := getattr(self, name)) is not None:
+                if not isinstance(given, Mapping):
+                    raise UsageError(f"{name} is a {type(given).__name__}. Give a dict.")
+                # A copy, or a dict that is reused for the next tenant would change this one's key.
+                object.__setattr__(self, name, dict(given))
+        for name, value in (self.extra_headers or {}).items():
+            plain = isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
+            if not (plain and isinstance(value, str) and value.isprintable()):
+                raise UsageError(
+                    "extra_headers holds a header that is not valid. Use a plain name, and one "
+                    "line of text as its value."
+                )
 
 
 @quick_init

@@ -51,8 +51,7 @@ class HttpModel(ABC):
         for timeout in (connect_timeout, idle_timeout):
             if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
                 raise UsageError("A model's timeouts are in seconds. Pass a number above 0.")
-        if not isinstance(settings, ModelSettings | None):
-            raise UsageError("settings has the wrong type. Pass ModelSettings(...).")
+        _check_type(settings)
         self.name = name
         self._url = url
         self._settings = settings or ModelSettings()
@@ -204,9 +203,15 @@ def _misshapen(error: Exception) -> Failure:
     return Failure("sent an event that cannot be read", fix, said=error, retry=True)
 
 
+def _check_type(settings: object) -> None:
+    if not isinstance(settings, ModelSettings | None):
+        raise UsageError("settings has the wrong type. Pass ModelSettings(...).")
+
+
 def _settle(mine: ModelSettings, request: ModelRequest) -> ModelSettings:
     """This turn's settings: the agent's over the model's, with a tool choice that applies now."""
     if theirs := request.settings:
+        _check_type(theirs)
         mine = ModelSettings(
             temperature=mine.temperature if theirs.temperature is None else theirs.temperature,
             max_tokens=mine.max_tokens if theirs.max_tokens is None else theirs.max_tokens,

@@ -8,17 +8,16 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
 from ringfence.errors import UsageError
 from ringfence.models.failures import Failure
 from ringfence.models.messages import Message, ToolCall
-from ringfence.models.protocol import ModelReply
+from ringfence.models.protocol import Kind, ModelReply
 
 T = TypeVar("T")
-Kind = Literal["text", "reasoning"]
 
 
 def dump(value: object) -> bytes:
@@ -67,9 +66,7 @@ def assemble(fields: dict[str, Any], extra: Mapping[str, Any], **lists: list[byt
     """
     parts = [dump({k: v for k, v in {**fields, **extra}.items() if v is not None})[:-1]]
     for name, items in lists.items():
-        if name in extra:
-            continue
-        if items:
+        if items and name not in extra:
             parts += (b',"', name.encode(), b'":[', b",".join(items), b"]")
     parts.append(b"}")
     return b"".join(parts)
