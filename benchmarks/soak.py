@@ -27,24 +27,25 @@ import soak_cases
 from processes import HERE, started
 from soak_cases import Cases, Planned
 
-from ringfence import RunRegistry
+from ringfence import ContextExecutor, RequestContext, RunRegistry
 from ringfence.errors import ModelError
 from ringfence.mcp import McpManager
 from ringfence.models import OpenAIModel
 from ringfence.store import open_store
 
 SAMPLES = 40
-PATIENCE = 120  # Seconds after which a case counts as hung.
-# Each gauge, and how far it may rise under load. Tasks and sockets come and go with the mix, so
-# their allowance is wide; at rest they, and threads, must be exactly as they were at the start.
+PATIENCE = 900  # Ticks of 0.1 s after which a case has hung. On a starved loop, ticks are longer.
+# Each gauge, and how far it may rise under load. The last four come and go with the mix, so their
+# allowance is wide; at rest they must be exactly as they were at the start.
 GAUGES = {
     "Resident memory, MiB": (lambda: psutil.Process().memory_info().rss / 2**20, 0.10),
     "Python's memory blocks": (sys.getallocatedblocks, 0.10),
+    "Request contexts": (lambda: sum(type(o) is RequestContext for o in gc.get_objects()), 0.25),
     "Tasks": (lambda: len(asyncio.all_tasks()), 0.25),
     "Threads": (threading.active_count, 0.25),
     "File descriptors": (lambda: psutil.Process().num_fds(), 0.25),
 }
-EXACT = ("Tasks", "Threads", "File descriptors")
+EXACT = tuple(GAUGES)[-4:]
 SABOTAGE = {
     "memory": lambda: b"x" * 2_000_000,
     "tasks": lambda: asyncio.ensure_future(asyncio.Event().wait()),
@@ -107,16 +108,28 @@ class ModelServer:
 async def under_load(options, server, problems):
     """Keep the loops going until the time is up. Return the samples, and what was done."""
     seconds, tokens, samples, leaked = options.minutes * 60, count(1), [], []
+    ticks, timers = 0, {}
 
     async def loop():
         while monotonic() < began + seconds:
             name = random.choice(Cases.NAMES)
             try:
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(None) as timer:
+                    timers[timer] = ticks
                     await cases.play(name, f"#{next(tokens)}#")
             except Exception as error:
                 problems.add(f"{name}: {type(error).__name__}", error)
-                await asyncio.sleep(0)
+            timers.pop(timer, None)
+            await asyncio.sleep(0)
+
+    async def watchdog():
+        nonlocal ticks
+        while timers or monotonic() < began + seconds:
+            await asyncio.sleep(0.1)
+            ticks += 1
+            for timer in [timer for timer, tick in timers.items() if ticks - tick > PATIENCE]:
+                del timers[timer]
+                timer.reschedule(0)
 
     async def restarts():
         while True:
@@ -136,11 +149,13 @@ async def under_load(options, server, problems):
         )
         for service in services:
             await stack.enter_async_context(service)
-        cases = Cases(*services, stack.enter_context(open_store(f"sqlite:///{folder}/soak.db")))
+        store = stack.enter_context(open_store(f"sqlite:///{folder}/soak.db"))
+        cases = Cases(*services, store, stack.enter_context(ContextExecutor(128)))
         began = monotonic()
         async with asyncio.TaskGroup() as group:
             for _ in range(options.loops):
                 group.create_task(loop())
+            group.create_task(watchdog())
             restarting = group.create_task(restarts())
             while True:
                 # A whole interval, even after a late sample: the loops must get their time.
@@ -161,11 +176,11 @@ async def under_load(options, server, problems):
 async def at_rest(before):
     """The gauges, once what is closing has had a moment to close."""
     await asyncio.get_running_loop().shutdown_default_executor()
-    for _ in range(50):
+    for _ in range(20):
         after = read_gauges()
         if all(after[name] <= before[name] for name in EXACT):
             break
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.25)
     return after
 
 

@@ -155,9 +155,10 @@ class Cases:
         *("timeout", "tool_fault", "mcp_call"),
     )
 
-    def __init__(self, model, manager, registry, store):
+    def __init__(self, model, manager, registry, store, executor):
         tools = toolbox()
-        self.agent = Agent("Follow the script.", tools=tools, model=Scripted())
+        # A tool's own pool grows with each new peak, for minutes. So only one agent uses those.
+        self.agent = Agent("Follow the script.", tools=tools, model=Scripted(), executor=executor)
         self.mcp_agent = Agent(tools=[*tools, manager], model=Scripted())
         self.model, self.registry, self.store = model, registry, store
         self.cache = PromptCache()
