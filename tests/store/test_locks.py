@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 import threading
 from bisect import insort
@@ -79,3 +80,19 @@ def test_writers_that_queue_for_sqlite_give_up_and_hold_no_connection(tmp_path, 
         store.write("ada", Write("k", "a", {}))
         assert [type(outcome) for outcome in outcomes] == [StoreError, StoreError, list]
         assert [record.id for record in store.list("ada", "k")] == ["a"]
+
+
+async def test_calls_that_hold_every_thread_can_still_make_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr(sql, "CONNECTIONS", 1)
+    both = threading.Barrier(2, timeout=10)
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+
+        def run_a_loop():
+            both.wait()
+            return asyncio.run(store.call(store.list, "ada", "k"))
+
+        calls = [asyncio.create_task(store.call(run_a_loop)) for _ in range(2)]
+        _, stuck = await asyncio.wait(calls, timeout=10)
+        store._threads.shutdown(wait=False, cancel_futures=True)
+        assert not stuck
+        assert [call.result() for call in calls] == [[], []]

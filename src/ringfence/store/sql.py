@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from queue import LifoQueue
 from typing import Any
@@ -22,6 +22,7 @@ from ringfence.store.base import P, Record, Store, T, Write, conflict, encode
 SCHEMA_VERSION = 1
 CONNECTIONS = 8
 WAIT_SECONDS = 30
+_in_call = ContextVar("ringfence.in_store_call", default=False)
 
 # Bytes, not text: they sort alike under every collation, and can hold NUL and lone surrogates.
 _SCHEMA = (
@@ -101,9 +102,14 @@ class SqlStore(Store):
 
     async def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         self._check_open()
-        work = partial(copy_context().run, fn, *args, **kwargs)
+        # A call within a call, as when `fn` runs an agent, must not queue behind its own caller.
+        threads = None if _in_call.get() else self._threads
+        context = copy_context()
+        context.run(_in_call.set, True)
+        work = partial(context.run, fn, *args, **kwargs)
         # Submitted from an empty Context, so that a new thread cannot inherit this request.
-        future = asyncio.wrap_future(Context().run(lambda: self._threads.submit(work)))
+        submit = partial(asyncio.get_running_loop().run_in_executor, threads, work)
+        future = Context().run(submit)
         cancelled = None
         while not future.done():
             try:
