@@ -221,6 +221,20 @@ def test_a_changed_document_is_a_conflict_and_nothing_is_written(any_desk, when)
     assert "-teh cat\n+the cat\n" in desk.plans.diff(ctx, plan)
 
 
+def test_a_draft_made_from_a_document_that_has_since_changed_is_a_conflict(desk):
+    plan = desk.plan(ToolCall("create_document", {"title": "summary", "content": "A cat."}))
+    desk.plans.execute(desk.ctx, plan)
+    desk.documents.update(desk.ctx, desk.id, "teh dog", version=1)
+    with pytest.raises(ConflictError, match="nothing was applied"):
+        desk.plans.apply(desk.ctx, plan)
+    assert desk.contents() == [("teh dog", 2)]
+
+
+def test_a_bad_executor_is_refused_before_it_can_cost_a_plan(desk):
+    with pytest.raises(UsageError, match="ThreadPoolExecutor"):
+        desk.plan(executor=8)
+
+
 def test_the_loser_of_each_race_sees_the_winners_move(any_desk):
     desk, ctx, runs = any_desk, any_desk.ctx, []
 

@@ -29,10 +29,11 @@ class Draft:
         # Replaced, never changed, so readers need no lock.
         self.changes: dict[str, Change] = {}
 
-    def pin(self, owner: str, id: str) -> None:
-        """Before the run starts: work from this version, whatever others write meanwhile."""
+    def pin(self, owner: str, id: str) -> int:
+        """Before the run starts: work from the present version, and return its number."""
         document = self._shelf.load(owner, id)
         self.changes = {id: Change(document, document)}
+        return document.version
 
     def load(self, owner: str, id: str, version: int | None = None) -> Document:
         change = self.changes.get(id)

@@ -15,7 +15,7 @@ from ringfence.agent import Agent
 from ringfence.context import RequestContext, RequestVar, active_document
 from ringfence.documents import Documents
 from ringfence.documents.draft import Draft, active_draft, in_plan
-from ringfence.documents.shelf import owner_of, readable
+from ringfence.documents.shelf import owner_of, readable, stale
 from ringfence.errors import (
     BusinessRuleViolation,
     ConflictError,
@@ -61,6 +61,8 @@ class PlanLifecycle:
             )
         if not isinstance(agent, Agent):
             raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
+        if not isinstance(executor, Executor | None):
+            raise UsageError(f"executor is {executor!r:.40}. Pass a ThreadPoolExecutor.")
         if not isinstance(lease, int | float) or not 0 < lease < inf:
             raise UsageError(f"lease is {lease!r:.40}. Give a number of seconds above 0.")
         if type(max_running) is not int or max_running < 1:
@@ -137,7 +139,7 @@ class PlanLifecycle:
         records.read(id)
         return "".join(
             line
-            for change in self._changes(records, id)
+            for change in self._draft(records, id)["changes"]
             for line in unified(change["id"], change["title"], change["old"], change["new"])
         )
 
@@ -154,7 +156,7 @@ class PlanLifecycle:
         record = records.load(id)
         if record.data["status"] == "apply":
             with suppress(ConflictError, NotFoundError):
-                if moved := records.move(record, *self._writes(records, id), status="applied"):
+                if moved := records.move(record, *self._writes(records, record), status="applied"):
                     return as_plan(moved)
             # Either a document has moved on, or another caller has applied or cancelled the plan.
             record = records.read(id)
@@ -192,13 +194,17 @@ class PlanLifecycle:
     def _records(self, ctx: RequestContext) -> Records:
         return Records(self._store, owner_of(ctx))
 
-    def _changes(self, records: Records, id: str) -> builtins.list[dict[str, Any]]:
+    def _draft(self, records: Records, id: str) -> dict[str, Any]:
         draft = self._store.get(records.owner, DRAFT, id)
-        return readable(draft)["changes"] if draft else []
+        return readable(draft) if draft else {"base": None, "changes": []}
 
-    def _writes(self, records: Records, id: str) -> builtins.list[Write]:
-        shelf, writes = self._documents._shelf, []
-        for c in self._changes(records, id):
+    def _writes(self, records: Records, plan: Record) -> builtins.list[Write]:
+        shelf, draft, writes = self._documents._shelf, self._draft(records, plan.id), []
+        # Even if the run only read it: what it wrote elsewhere was made from that version.
+        own = shelf.load(records.owner, plan.data["document"])
+        if draft["base"] not in (None, own.version):
+            raise stale(own.id, own.version, draft["base"])
+        for c in draft["changes"]:
             writes += shelf.writes(records.owner, c["id"], c["new"], c["version"], c["title"])[1]
         return writes
 

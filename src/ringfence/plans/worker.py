@@ -71,7 +71,7 @@ class Worker:
     def _work(self, agent: Agent[Any]) -> None:
         plan, draft = self._plan, self._draft
         try:
-            draft.pin(self._records.owner, plan.document)
+            base = draft.pin(self._records.owner, plan.document)
             result = agent.run_sync(plan.goal, ctx=self._request)
         except Exception as error:
             if not self._over.is_set():
@@ -80,7 +80,8 @@ class Worker:
             return
         summary, why = result.text[:MAX_TEXT_CHARS], result.stop_reason
         if why == "done":
-            ready = Write(DRAFT, plan.id, {"format": FORMAT, "changes": _changes(draft)})
+            data = {"format": FORMAT, "base": base, "changes": _changes(draft)}
+            ready = Write(DRAFT, plan.id, data)
             self._records.move_working(plan.id, ready, status="apply", summary=summary)
         else:
             # After `cancel` this changes nothing. Otherwise a cancelled run has lost its lease.
