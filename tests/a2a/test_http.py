@@ -20,6 +20,7 @@ from ringfence.errors import UsageError
 from ringfence.models import ModelReply, ScriptedModel
 from ringfence.store import open_store
 from tests.a2a.wire import JSON, bearer, client, http, message, request, send, served
+from tests.memory.locks import watch
 
 AT_ONCE = wire.SendMessageConfiguration(return_immediately=True)
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -364,3 +365,12 @@ async def test_no_input_causes_an_internal_error():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
         A2aApp(**{"agent": Agent()} | options)
+
+
+async def test_shared_state_is_touched_only_under_its_lock():
+    app = Chat().app
+    unlocked = watch(app._guarded._app._dispatcher.request_handler, "_openings", "_conversations")
+    async with served(app) as url, client(url, "ada") as ada:
+        await send(ada, "hi")
+        assert (await ada.list_tasks(wire.ListTasksRequest())).total_size == 1
+    assert unlocked == []

@@ -27,6 +27,7 @@ from ringfence.errors import (
     UsageError,
 )
 from ringfence.models import ScriptedModel
+from tests.memory.locks import watch
 
 QUICK = Agent(model=ScriptedModel(["hello"]))
 
@@ -299,15 +300,16 @@ def test_sync_code_can_start_a_run():
     assert asyncio.run(run.result()).output == "hello"
 
 
-def test_a_start_that_fails_takes_no_place(ada, monkeypatch):
-    def refuse(self):
-        raise RuntimeError("can't start new thread")
+def no_thread(self):
+    raise RuntimeError("can't start new thread")
 
+
+def test_a_start_that_fails_takes_no_place(ada, monkeypatch):
     runs = RunRegistry(max_runs=1)
     with pytest.raises(UsageError):
         runs.start(QUICK, 7, ctx=ada)
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
+        patch.setattr(threading.Thread, "start", no_thread)
         with pytest.raises(LimitError, match="thread"):
             runs.start(QUICK, "hi", ctx=ada)
     assert asyncio.run(runs.start(QUICK, "hi", ctx=ada).result()).output == "hello"
@@ -339,3 +341,21 @@ async def test_closing_waits_for_the_grace_then_cancels(ada):
 def test_bad_limits_are_refused(name, value):
     with pytest.raises(UsageError, match=name):
         RunRegistry(**{name: value})
+
+
+async def test_shared_state_is_touched_only_under_its_lock(ada, monkeypatch):
+    runs, gated = RunRegistry(), Gated()
+    in_registry = watch(runs, "_runs", "_expiry")
+    run = runs.start(gated.agent, "hi", ctx=ada)
+    in_run = watch(run, "_events", "_waiters")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(run.result(), 0.01)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "running_loop", lambda: None)
+        patch.setattr(threading.Thread, "start", no_thread)
+        with pytest.raises(LimitError):
+            runs.start(QUICK, "hi", ctx=ada)
+    gated.go.set()
+    assert await read(runs.events(ada, run.id)) == WHOLE
+    await runs.aclose()
+    assert in_registry == in_run == []

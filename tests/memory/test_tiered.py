@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringfence import RequestContext
+from ringfence import Agent, RequestContext
 from ringfence.errors import ConflictError, ContextClosedError, LimitError, StoreError, UsageError
 from ringfence.memory import TieredMemory
+from ringfence.models import ScriptedModel
 from ringfence.store import Write, open_store
+from tests.memory.locks import watch
 
 
 @pytest.fixture
@@ -222,3 +224,15 @@ def test_a_newer_format_is_refused(store, ada):
 def test_bad_input_is_refused(store, ada, call, error):
     with pytest.raises(error):
         call(TieredMemory(store), ada)
+
+
+def test_shared_state_is_touched_only_under_its_lock(store, ada):
+    memory = TieredMemory(store)
+    with memory._shelf(ada) as shelf:
+        found = [watch(shelf._hot, "_entries"), watch(shelf, "_hot", "_warm")]
+        found.append(watch(memory, "_recent", "_shelves"))
+        memory.write(ada, "k", "text")
+        assert (memory.search(ada, "text"), memory.locate(ada, "k")) == ([("k", "text")], "hot")
+        Agent(model=ScriptedModel(["x"]), memory=memory).run_sync("hi", ctx=ada)
+        memory.flush()
+    assert found == [[], [], []]

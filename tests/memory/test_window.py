@@ -281,3 +281,10 @@ async def test_a_database_is_never_used_on_the_event_loop(tmp_path, ada, monkeyp
         assert "a3a" in await recall(memory, ada, key=key)
     assert threads
     assert threading.get_ident() not in threads
+
+
+async def test_one_history_is_archived_for_each_owner_who_runs_it(store, ada):
+    memory, history = TieredMemory(store, hot_tokens=200), chat(30)
+    for ctx in (ada, RequestContext(owner="bob")):
+        await shown(memory, ctx, history)
+        assert len(memory.search(ctx, "q3q")) == 1
