@@ -97,6 +97,10 @@ class ModelError(RingfenceError):
         self.status = status
         self.result: RunResult[Any] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the result: it holds the model, and so its key and its connections.
+        return type(self), self.args, {"status": self.status}
+
 
 class IncompleteRunError(RingfenceError):
     """`output` was read from a run that stopped short."""
