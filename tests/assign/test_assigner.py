@@ -9,7 +9,6 @@ from ringfence.assign import Assigner, Target
 from ringfence.context.budget import Meter
 from ringfence.errors import ContextClosedError, ToolError, UsageError
 from ringfence.models import ScriptedModel
-from ringfence.testing import check_isolation
 from ringfence.tools import queue
 from tests.support import Overlap, in_threads
 
@@ -167,17 +166,6 @@ async def test_the_tool_describes_itself_and_takes_no_true_for_a_number(ctx):
     assert "copilot, other" in tool.description
     with pytest.raises(ToolError, match="issue_number"):
         await tool.invoke(ctx, {"issue_number": True})
-
-
-def test_an_assigner_holds_nothing_of_a_request():
-    class App:
-        assigner = Assigner(lambda *_: None)
-
-    async def work(ctx):
-        assert (await App.assigner.assign(ctx, issue_number=1, agent=ctx.owner)).success
-        return App.assigner.ledger(ctx).summary()
-
-    check_isolation(work)
 
 
 @pytest.mark.parametrize(

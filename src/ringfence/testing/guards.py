@@ -35,8 +35,8 @@ class OpenContexts:
         def noting_child(ctx: RequestContext, **options: Any) -> RequestContext:
             return self._note(child(ctx, **options))
 
-        def forgetting_close(ctx: RequestContext) -> bool:
-            if (closed := close(ctx)) and (table := self._open) is not None:
+        def forgetting_close(ctx: RequestContext, **options: Any) -> bool:
+            if (closed := close(ctx, **options)) and (table := self._open) is not None:
                 table.pop(ctx, None)
             return closed
 
