@@ -1,11 +1,14 @@
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
 from ringfence import PromptCache, RequestContext, active_document, cached_prompt
 from ringfence.context.crossing import run_blocking
 from ringfence.errors import NoContextError, UsageError
+from tests.context.kit import finishes
 from tests.support import Overlap, in_threads
 
 
@@ -200,3 +203,31 @@ endless = cached_prompt(lambda: endless())
 def test_a_mistake_names_its_fix(mistake, fix):
     with pytest.raises(UsageError, match=fix):
         mistake(PromptCache())
+
+
+def test_an_abandoned_build_may_be_collected_while_the_cache_is_locked():
+    cache = PromptCache()
+    abandoned = cache.aget_or_build(asyncio.sleep, 0)
+    abandoned.send(None)
+
+    class Collects:
+        def __hash__(self):
+            abandoned.close()  # As the garbage collector may, at any point.
+            return 0
+
+    assert finishes(lambda: cache.get_or_build(lambda _: "text", Collects())) == "text"
+
+
+def test_an_entry_does_not_keep_its_waiters_event_loop_alive():
+    cache = PromptCache()
+
+    async def build():
+        return await asyncio.sleep(0, "text")
+
+    async def both():
+        await asyncio.gather(cache.aget_or_build(build), cache.aget_or_build(build))
+        return weakref.ref(asyncio.get_running_loop())
+
+    loop = asyncio.run(both())
+    gc.collect()
+    assert (loop(), cache.stats.entries) == (None, 1)

@@ -256,3 +256,25 @@ def test_nesting_has_a_limit():
 def test_a_mistake_names_its_fix(mistake, fix):
     with pytest.raises(UsageError, match=fix):
         mistake()
+
+
+def test_a_callback_runs_in_its_own_context_whoever_closes_it():
+    ada, seen = RequestContext(document="ada's"), []
+    for ctx in (ada, ada.child(document="the child's")):
+        ctx.on_close(lambda: seen.append(active_document.get()))
+    with RequestContext(document="bo's") as bo:
+        ada.close()
+        assert current_context() is bo
+    assert seen == ["the child's", "ada's"]
+
+
+async def test_a_second_close_does_not_cut_a_callback_off_from_its_variables():
+    ctx, seen = RequestContext(document="d"), []
+
+    async def callback():
+        await asyncio.to_thread(ctx.close)
+        seen.append(ctx.document)
+
+    ctx.on_close(callback)
+    await ctx.aclose()
+    assert (seen, ctx.closed) == (["d"], True)

@@ -199,3 +199,16 @@ class Contexts(RuleBasedStateMachine):
 
 TestAgainstAReference = Contexts.TestCase
 TestAgainstAReference.settings = settings(max_examples=60, stateful_step_count=30)
+
+
+def test_a_generator_that_is_collected_late_ends_only_its_own_override():
+    def suspended():
+        with active_document.override("the generator's"):
+            yield
+
+    with RequestContext(document="base"):
+        next(generator := suspended())
+        with active_document.override("later"), active_document.override("latest"):
+            generator.close()
+            assert active_document.get() == "latest"
+        assert active_document.get() == "base"

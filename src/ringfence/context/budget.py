@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from _thread import RLock
 from collections.abc import Hashable
 from dataclasses import dataclass
 from math import inf
-from threading import Lock
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
@@ -87,7 +87,7 @@ class Meter:
         tally = [0, 0, 0, 0, 0]
         if parent is None:
             # The first four are shared by the whole request.
-            self.lock = Lock()
+            self.lock = RLock()  # The garbage collector may end a call while this is held.
             self._records: list[tuple[str, CallStatus]] = []
             self.counts: dict[Hashable, int] = {}
             self.queues: dict[Hashable, Any] = {}

@@ -9,7 +9,7 @@ from contextvars import Context
 from dataclasses import dataclass
 from inspect import iscoroutine, ismethod
 from numbers import Number
-from threading import Lock, get_ident
+from threading import RLock, get_ident
 from typing import Any, TypeAlias
 
 from cachetools import LRUCache
@@ -73,7 +73,7 @@ class PromptCache:
         check_limit("maxsize", maxsize, least=1)
         check_limit("max_bytes", max_bytes, least=1)
         self._max_bytes = max_bytes
-        self._lock = Lock()
+        self._lock = RLock()  # The garbage collector may end a build while this is held.
         self._entries: LRUCache[_Key, _Build] = LRUCache(maxsize)
         self._pending: dict[_Key, _Build] = {}
         self._hits = self._misses = self._evictions = self._bytes = 0
@@ -136,7 +136,7 @@ class PromptCache:
             peek = super(LRUCache, self._entries).__getitem__
             for entry in [*map(peek, self._entries), *self._pending.values()]:
                 stale = any(used.key == key for used in entry.reach())
-                if stale and self._pending.pop(entry.key, None) is None:
+                if stale and not self._pending.pop(entry.key, None) and entry.key in self._entries:
                     self._bytes -= self._entries.pop(entry.key).size
 
     def clear(self) -> None:
@@ -212,6 +212,7 @@ class PromptCache:
                 entries[build.key] = build
         if build.done is not None:
             build.done.set_result(text)
+            build.done = None  # It refers to its waiters, and so to their event loops.
         return text
 
     def _fail(self, build: _Build, error: BaseException) -> None:

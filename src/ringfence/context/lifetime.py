@@ -7,10 +7,10 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from inspect import isawaitable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ringfence.context.crossing import run_blocking, running_loop
-from ringfence.context.current import closed_error
+from ringfence.context.current import Binding, closed_error
 from ringfence.errors import UsageError
 
 log = logging.getLogger("ringfence")
@@ -85,10 +85,11 @@ class Lifetime:
             self._children[child] = None
             child._parent = self
 
-    def _close_if_bare(self) -> bool:
-        """Finish closing, unless something is left to wind down."""
+    def _close_if_bare(self, winding: bool = False) -> bool:
+        """Finish closing, unless something is left to wind down, or another caller is at it."""
         with self._lock:
-            if self._children or self._closers or self._on_cancel:
+            busy = not winding and (self._closing or self._on_cancel)
+            if busy or self._children or self._closers:
                 return False
             self._closing = self._closed = True
             if self._parent is not None:
@@ -104,14 +105,15 @@ class Lifetime:
             cancel, self._on_cancel = self._on_cancel, None
         if cancel is not None:
             cancel()
-        while not self._close_if_bare():
+        while not self._close_if_bare(winding=True):
             with self._lock:
                 child = self._children.popitem()[0] if self._children else None
                 closer = self._closers.pop() if child is None and self._closers else None
             if child is not None:
                 yield from child._wind_down()
             if closer is not None:
-                yield closer
+                with Binding(cast("Any", self)):  # Whoever closes it may be in another request.
+                    yield closer
 
 
 def _finish(outcome: Awaitable[object], loop: asyncio.AbstractEventLoop | None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -109,12 +109,18 @@ class RequestVar(Generic[T]):
         with ctx._write_lock:
             if self not in ctx._overridden:
                 ctx._overridden += (self,)
-        token = self._override.set(_Override(self._holder(ctx), value, self._override.get()))
+        ours = _Override(self._holder(ctx), value, self._override.get())
+        self._override.set(ours)
         try:
             yield value
         finally:
-            with suppress(ValueError):  # Left from another task, whose context was never changed.
-                self._override.reset(token)
+            # Not a reset: a generator that is collected late must not end the overrides after it.
+            if (later := self._override.get()) is ours:
+                self._override.set(ours.outer)
+            while later is not None:
+                if later.outer is ours:
+                    later.outer = ours.outer
+                later = later.outer
 
     def _context(self, ctx: RequestContext | None, verb: str) -> RequestContext:
         ctx = ctx or current.get()

@@ -1,0 +1,31 @@
+"""Threads for tests in which the fault would be a deadlock, or a lock that is not taken."""
+
+from concurrent.futures import Future, wait
+from threading import Thread
+
+
+def started(job):
+    """A future for a job on a daemon thread, so that one which hangs fails only its own test."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def finishes(job):
+    return started(job).result(10)
+
+
+def waits_for(lock, job):
+    """Whether the job cannot end while another thread holds the lock."""
+    with lock:
+        future = started(job)
+        ended = wait([future], 0.05).done
+    future.result(10)
+    return not ended
