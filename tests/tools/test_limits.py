@@ -1,4 +1,8 @@
 import asyncio
+import contextvars
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
@@ -7,7 +11,10 @@ import pytest
 
 from ringfence import Budget, RequestContext, ToolCall, ToolError, current_context, tool
 from ringfence.context.budget import Meter
+from ringfence.context.crossing import run_blocking
 from ringfence.errors import ContextClosedError
+from ringfence.tools.queue import TurnQueue
+from tests.context.kit import finishes
 from tests.support import Overlap, in_threads
 
 
@@ -237,3 +244,71 @@ async def test_an_approval_that_comes_after_the_close_runs_nothing():
         await tool(once.fn, needs_approval=True).invoke(
             RequestContext(), approve=lambda ctx, call: ctx.close() or True
         )
+
+
+def test_a_call_does_not_queue_behind_an_event_loop_that_it_is_blocking():
+    @tool(serial=True)
+    async def step():
+        await asyncio.sleep(0)
+
+    async def scenario(ctx):
+        first = asyncio.create_task(step.invoke(ctx))
+        await asyncio.sleep(0)
+        with pytest.raises(ToolError, match="await agent"):
+            run_blocking(step.invoke(ctx))
+        await first
+        run_blocking(step.invoke(ctx))
+        return statuses(ctx)
+
+    assert finishes(lambda: asyncio.run(scenario(RequestContext()))) == ["error", "ok", "ok"]
+
+
+def test_an_abandoned_call_may_be_collected_while_its_request_is_locked():
+    @tool(serial=True)
+    async def step():
+        await asyncio.sleep(0)
+
+    async def scenario(ctx):
+        (abandoned := step.invoke(ctx)).send(None)
+        with ctx._meter.lock, TurnQueue.of(ctx, "step")._lock:
+            abandoned.close()  # As the garbage collector may, at any point.
+        await step.invoke(ctx)
+        return statuses(ctx)
+
+    assert finishes(lambda: asyncio.run(scenario(RequestContext())))[-1] == "ok"
+
+
+async def test_the_applications_executor_does_not_keep_the_request():
+    class Inheriting(ThreadPoolExecutor):
+        """Without the GIL, a new thread starts with a copy of its starter's context."""
+
+        def submit(self, *job):
+            inherited.append(dict(contextvars.copy_context()))
+            return super().submit(*job)
+
+    inherited, owner = [], tool(lambda: current_context().owner, name="owner")
+    with Inheriting() as pool:
+        assert await owner.invoke(RequestContext(owner="ada"), executor=pool) == "ada"
+    assert inherited == [{}]
+
+
+FORKING = """
+import asyncio, os, time
+from ringfence import RequestContext, tool
+
+pid = tool(lambda: os.getpid(), name="pid")
+call = lambda: asyncio.run(asyncio.wait_for(pid.invoke(RequestContext()), 10))
+call()
+time.sleep(0.05)  # The pool's thread goes idle.
+if os.fork() == 0:
+    os._exit(call() != os.getpid())
+print(os.wait()[1])
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="There is no fork here.")
+def test_a_sync_tool_that_has_run_still_runs_in_a_forked_process():
+    ran = subprocess.run(
+        [sys.executable, "-c", FORKING], capture_output=True, text=True, check=True
+    )
+    assert ran.stdout == "0\n"

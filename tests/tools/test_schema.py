@@ -1,5 +1,8 @@
 import datetime
 import functools
+import json
+import math
+import sys
 from types import MappingProxyType
 from typing import Annotated
 
@@ -143,3 +146,24 @@ def test_a_mistake_names_its_fix(mistake, fix):
 def test_a_tool_cannot_be_changed():
     with pytest.raises(AttributeError, match="shared between requests"):
         send.max_calls = 5
+
+
+def test_a_given_schema_keeps_the_docstring_as_the_description():
+    def search(ctx, arguments):
+        """Search the notes."""
+
+    assert tool(search, parameters={"type": "object"}).description == "Search the notes."
+
+
+async def test_a_default_that_json_cannot_hold_stays_out_of_the_schema():
+    async def find(most: float = math.inf, span: tuple[float, float] = (0, math.inf)):
+        return most, span
+
+    assert "default" not in json.dumps(tool(find).parameters, allow_nan=False)
+    assert await tool(find).invoke(RequestContext()) == (math.inf, (0, math.inf))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are deferred from 3.14.")
+def test_a_deferred_annotation_may_name_what_only_type_checkers_import():
+    exec("def read(ctx: RequestContext, page: int) -> Unimported: ...", module := {})
+    assert list(tool(module["read"]).parameters["properties"]) == ["page"]

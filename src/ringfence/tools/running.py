@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ async def run_guarded(
             queue = None
     thread: Future[Any] | None = None
     timer = asyncio.timeout(None)
-    pool = tool._threads and (executor or tool._threads)
+    pool = None if tool._pools is None else executor or _own_pool(tool._pools, tool.name)
     token = _held.set((*held, ticket, pool))
     try:
         ctx.require_open()
@@ -62,7 +63,8 @@ async def run_guarded(
                 except StopIteration as error:  # A future cannot carry it, and would never finish.
                     raise RuntimeError("The tool raised StopIteration") from error
 
-            thread = pool.submit(copy_context().run, work)
+            # Without the GIL, a new thread of the application's pool would inherit this request.
+            thread = Context().run(pool.submit, copy_context().run, work)
             value = await asyncio.wrap_future(thread)
             return await value if isawaitable(value) else value
     except TimeoutError:
@@ -80,6 +82,14 @@ async def run_guarded(
                 queue.leave(ticket)
             else:  # A thread cannot be stopped, so it keeps its turn until it ends.
                 thread.add_done_callback(lambda _: queue.leave(ticket))
+
+
+def _own_pool(pools: dict[int, Executor], name: str) -> Executor:
+    """A tool's threads in this process. A pool that came through a fork has lost its own."""
+    pid = os.getpid()
+    return pools.get(pid) or pools.setdefault(
+        pid, ContextExecutor(MAX_THREADS, f"ringfence-{name}")
+    )
 
 
 def _start(timer: asyncio.Timeout, seconds: float | None) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -12,7 +14,7 @@ from typing import Annotated, Any, NotRequired, cast, get_args, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, NoDefault
 from typing_extensions import TypedDict
 
 from ringfence.context import RequestContext
@@ -34,6 +36,14 @@ class _NoTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def get_default_value(self, schema: Any) -> Any:
+        default = super().get_default_value(schema)
+        try:  # Infinity is not JSON, so a provider would refuse the whole request.
+            json.dumps(default, allow_nan=False, default=str, skipkeys=True)
+        except ValueError:
+            return NoDefault
+        return default
+
 
 def unwrapped(fn: Callable[..., Any]) -> Any:
     """The function that carries the name, docstring and annotations."""
@@ -43,7 +53,7 @@ def unwrapped(fn: Callable[..., Any]) -> Any:
 
 
 def read_signature(fn: Callable[..., Any], name: str) -> Signature:
-    description, notes = _read_docstring(inspect.getdoc(unwrapped(fn)) or "")
+    description, notes = read_docstring(fn)
     fields: dict[str, Any] = {}
     context_names = []
     try:
@@ -81,7 +91,7 @@ def _parameters(fn: Callable[..., Any], name: str) -> list[tuple[inspect.Paramet
     scope = getattr(source if inspect.isroutine(source) else source.__call__, "__globals__", {})
     # What a partial has bound is the application's choice, so the model cannot replace it.
     bound = fn.keywords if isinstance(fn, partial) else ()
-    parameters = [p for p in inspect.signature(fn).parameters.values() if p.name not in bound]
+    parameters = [p for p in _signature(fn).parameters.values() if p.name not in bound]
     if parameters and parameters[0].name == "self":
         del parameters[0]  # A method; Tool.__get__ binds it.
     for p in parameters:
@@ -96,6 +106,15 @@ def _parameters(fn: Callable[..., Any], name: str) -> list[tuple[inspect.Paramet
     holder = SimpleNamespace(__annotations__=written)
     hints = get_type_hints(holder, {"RequestContext": RequestContext, **scope}, include_extras=True)
     return [(p, hints[p.name]) for p in parameters]
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # An annotation may name what is imported only for type checkers.
+        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+    return inspect.signature(fn)
 
 
 def _is_context(hint: Any) -> bool:
@@ -113,7 +132,9 @@ def _field(hint: Any, default: Any) -> Any:
     return NotRequired[hint]
 
 
-def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
+def read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:
+    """The description, and the note on each parameter."""
+    text = inspect.getdoc(unwrapped(fn)) or ""
     if "\n" not in text:
         return text, {}
     import docstring_parser  # Here, since it is slow to import and one line needs no parsing.

@@ -14,13 +14,13 @@ from typing import Any, Protocol, Self, TypeAlias, TypedDict, Unpack, overload
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from ringfence.context import ContextExecutor, RequestContext
+from ringfence.context import RequestContext
 from ringfence.context.budget import CallStatus, check_limit
 from ringfence.context.current import current
 from ringfence.errors import ToolError, UsageError
 from ringfence.models import ToolCall
-from ringfence.tools.running import MAX_THREADS, run_guarded
-from ringfence.tools.schema import explain, read_signature, unwrapped
+from ringfence.tools.running import run_guarded
+from ringfence.tools.schema import explain, read_docstring, read_signature, unwrapped
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
 
@@ -62,7 +62,7 @@ class Tool(Frozen):
     needs_approval: bool
     _validate: Callable[[bytes | str], dict[str, Any]]
     _context_names: tuple[str, ...] | None
-    _threads: Executor | None
+    _pools: dict[int, Executor] | None
     _direct: bool
     _wire: tuple[object, bytes] | None
 
@@ -100,7 +100,7 @@ class Tool(Frozen):
         vars(self).update(
             fn=fn,
             name=name,
-            description=description or (read.description if read else ""),
+            description=description or (read.description if read else read_docstring(fn)[0]),
             parameters=read.parameters if read else parameters,
             max_calls=max_calls,
             min_interval=min_interval or 0.0,
@@ -110,7 +110,7 @@ class Tool(Frozen):
             _validate=read.validate if read else _any_object,
             _context_names=read.context_names if read else None,
             # A pool for each tool, so that a slow one cannot starve the others.
-            _threads=None if is_async else ContextExecutor(MAX_THREADS, f"ringfence-{name}"),
+            _pools=None if is_async else {},
             _direct=is_async and not (serial or min_interval or timeout is not None),
             _wire=None,
         )
