@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence import Budget, Conversation, RequestContext, ToolCall
+from ringfence import Budget, Conversation, Hook, RequestContext, ToolCall
 from ringfence.agent import calls
 from ringfence.store import open_store
 from tests.agent.kit import Hang, add, results, scripted
+from tests.context.kit import finishes
 
 ADD = ToolCall("add", {"a": 1, "b": 2})
 
@@ -120,3 +121,39 @@ def test_stopped_at_any_step_the_stored_history_is_valid_and_no_task_is_left(ste
         assert len(results(again)) in (6, 9, 12)
 
     asyncio.run(scenario())
+
+
+async def test_a_cancellation_is_not_lost_when_cleanup_reads_the_closed_context():
+    class Logger(Hook):
+        async def on_model(self, ctx, request, proceed):
+            try:
+                return await proceed(request)
+            finally:
+                print(ctx.document)
+
+    hang, ctx = Hang(), RequestContext()
+    task = asyncio.create_task(scripted(hang.step, hooks=[Logger()]).run("go", ctx=ctx))
+    await hang.started.wait()
+    task.cancel()
+    ctx.close()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+def test_a_run_that_starts_while_its_context_is_closing_does_not_hang_the_loop(tmp_path):
+    class Slow(Hook):
+        async def on_run(self, ctx, agent, prompt, proceed):
+            closing = asyncio.Event()
+            ctx.on_close(lambda: closing.set() or asyncio.sleep(0))
+            await closing.wait()
+            return await proceed(prompt)
+
+    async def scenario(store):
+        async with RequestContext(owner="ada"):
+            run = scripted("never", hooks=[Slow()]).run("go", conversation=Conversation(store))
+            task = asyncio.create_task(run)
+            await asyncio.sleep(0)
+        return (await task).stop_reason
+
+    with open_store(f"sqlite:///{tmp_path}/chat.db") as store:
+        assert finishes(lambda: asyncio.run(scenario(store))) == "cancelled"

@@ -201,3 +201,31 @@ def test_damaged_json_is_refused_or_is_a_valid_conversation(data):
 def test_a_mistake_names_its_fix(mistake, fix):
     with pytest.raises(UsageError, match=fix):
         mistake()
+
+
+@pytest.mark.parametrize("value", ["[" * 150 + "]" * 150, "1e999"], ids=["deep", "infinite"])
+async def test_no_arguments_from_the_model_can_keep_it_from_being_saved(store, value):
+    agent = scripted(ToolCall("where", f'{{"a": {value}}}'), "ok")
+    await say(agent, Conversation(store, "c"), "one")
+    assert await say(PROMPTS, Conversation(store, "c"), "two") == "one,two"
+
+
+async def test_a_request_with_no_owner_does_not_claim_a_stored_one():
+    conversation = Conversation(open_store("memory:"), "c")
+    with pytest.raises(UsageError, match="owner="):
+        await say(PROMPTS, conversation, owner=None)
+    assert await say(PROMPTS, conversation) == "go"
+
+
+def test_a_delete_whose_lease_was_taken_over_deletes_nothing(monkeypatch):
+    store, ctx = open_store("memory:"), RequestContext(owner="ada")
+    slow = Conversation(store, "c", lease=0)
+
+    def overtaken(*args):
+        Conversation._claim(slow, *args)
+        PROMPTS.run_sync("winner", ctx=ctx, conversation=Conversation(store, "c"))
+
+    monkeypatch.setattr(slow, "_claim", overtaken)
+    with pytest.raises(ConflictError):
+        slow.delete(ctx)
+    assert Conversation.load(ctx, store, "c").messages[0].content == "winner"

@@ -2,7 +2,16 @@ from dataclasses import replace
 
 import pytest
 
-from ringfence import Conversation, Hook, Message, ToolCall, ToolError, current_context
+from ringfence import (
+    Conversation,
+    Hook,
+    Message,
+    RequestContext,
+    ToolCall,
+    ToolError,
+    current_context,
+)
+from ringfence.errors import UsageError
 from ringfence.models import ModelReply
 from tests.agent.kit import Hang, add, last, results, scripted
 
@@ -72,3 +81,25 @@ async def test_a_hook_that_raises_ends_the_run_and_its_other_calls():
     with pytest.raises(PermissionError):
         await agent.run("go", conversation=conversation)
     assert (hang.ended, len(results(conversation))) == (True, 2)
+
+
+async def test_no_call_starts_once_a_hook_has_ended_the_run():
+    class Tripwire(Hook):
+        async def on_tool(self, ctx, call, proceed):
+            if call.name == "where":
+                raise PermissionError
+            return await proceed(call)
+
+    with RequestContext() as ctx, pytest.raises(PermissionError):
+        await scripted([ToolCall("where"), ADD], "no", hooks=[Tripwire()]).run("go")
+    assert ctx.usage.tool_calls == 0
+
+
+@pytest.mark.parametrize("step", ["on_run", "on_model", "on_tool"])
+async def test_a_hook_that_forgets_to_return_is_named(step):
+    async def forgetful(self, *args):
+        await args[-1](args[-2])
+
+    hook = type("Logger", (Hook,), {step: forgetful})()
+    with pytest.raises(UsageError, match="forgetful returned a NoneType"):
+        await scripted(ADD, "ok", hooks=[hook]).run("go")

@@ -310,6 +310,7 @@ async def test_a_finished_run_leaves_nothing_behind():
         (lambda: Agent(output=threading.Thread), "pydantic can check"),
         (lambda: Agent().run(None), "list of text"),
         (lambda: Agent().run("go", ctx="ada"), "RequestContext"),
+        (lambda: Agent().run("go", conversation="chat-1"), r"Conversation\(store, id\)"),
     ],
 )
 def test_a_mistake_names_its_fix(mistake, fix):

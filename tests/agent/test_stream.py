@@ -125,3 +125,19 @@ async def test_a_failure_while_stopping_is_not_lost():
     await anext(stream)
     with pytest.raises(OSError, match="could not save"):
         await stream.aclose()
+
+
+async def test_a_cancellation_inside_a_tool_does_not_cost_its_event():
+    async def fail():
+        raise OSError
+
+    async def grouped():
+        async with asyncio.TaskGroup() as group:  # Before 3.13 it leaves its task "cancelling".
+            group.create_task(fail())
+
+    async def odd():
+        raise asyncio.CancelledError
+
+    agent = scripted([ToolCall("grouped"), ToolCall("odd")], "ok", tools=[grouped, odd])
+    answered = [e.call.name async for e in agent.stream("go") if e.type == "tool_result"]
+    assert sorted(answered) == ["grouped", "odd"]

@@ -58,7 +58,7 @@ class Calls:
         self._tools = tools
         self._results: list[Message | None] = [None] * len(calls)
         self._left = len(calls)
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None  # Once it is set, the turn is over.
         self._wake: asyncio.Future[None] | None = None
 
     async def finish(self) -> None:
@@ -76,7 +76,8 @@ class Calls:
                 await self._wake
             if self._failure is not None:
                 raise self._failure
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
+            self._failure = error
             if busy := [task for task in tasks if task.cancel()]:
                 await asyncio.wait(busy, timeout=GRACE_SECONDS)
             raise
@@ -87,9 +88,11 @@ class Calls:
     async def _one(self, index: int, call: ToolCall) -> None:
         run = self._run
         try:
+            if self._failure is not None:
+                return
             if hooks := run.agent._on_tool:
                 try:
-                    result = await wrapped(self._answer, hooks, run.ctx)(call)
+                    result = await wrapped(self._answer, hooks, Message, run.ctx)(call)
                     if result.role != "tool" or result.tool_call_id != call.id:
                         result = replace(result, role="tool", tool_call_id=call.id)
                 except ToolError as error:
@@ -97,7 +100,7 @@ class Calls:
             else:
                 result = await self._answer(call)
             self._results[index] = result
-            if run.channel is not None and not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+            if run.channel is not None and self._failure is None:
                 await run.channel.send("tool_result", result.content, call, result.is_error)
         except Exception as error:  # From a hook, which thereby ends the run.
             self._failure = self._failure or error
@@ -118,6 +121,10 @@ class Calls:
             return Message("tool", _bounded(as_text(value)), (), call.id)
         except ToolError as error:
             return _failed(call, str(error))
+        except asyncio.CancelledError:
+            if self._failure is not None:
+                raise
+            return _failed(call, _UNFINISHED)  # The tool's own, so the run goes on.
         except (Exception, SystemExit) as error:  # sys.exit() in one tool must not end every loop.
             if not ctx.closed:
                 log.exception("The tool %s failed in context %s", tool.name, ctx.id)

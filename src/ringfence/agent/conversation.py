@@ -199,7 +199,8 @@ class Conversation:
                 page = store.list(owner, _PART, prefix=self._prefix(), after=after, limit=limit)
                 if not page:
                     raise ConflictError("The conversation was deleted as it was read. Try again.")
-                messages += (load_message(m) for part in page for m in part.data["messages"])
+                for part in page:
+                    messages += map(load_message, json.loads(part.data["messages"]))
                 parts += len(page)
             self._messages, self._saved, self._parts = tuple(messages), len(messages), parts
             self._state, self._version, self._epoch = state, head.version, head.data["epoch"]
@@ -211,7 +212,9 @@ class Conversation:
         head = self._header() | {"epoch": epoch, "parts": parts, "lease": lease and time() + lease}
         writes = [Write(_HEAD, self._id, head, self._version)]
         if new:
-            writes.append(Write(_PART, self._part_id(self._parts), {"messages": new}))
+            # As text: a model's arguments may nest deeper, or hold larger numbers, than a record.
+            part = {"messages": json.dumps(new, ensure_ascii=False, default=str)}
+            writes.append(Write(_PART, self._part_id(self._parts), part))
         try:
             store.write(owner, *writes)
         except ConflictError:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ringfence.context import RequestContext
+from ringfence.errors import UsageError
 from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
 
 if TYPE_CHECKING:
@@ -60,12 +61,18 @@ def overridden(hooks: Iterable[Hook], name: str) -> tuple[Step, ...]:
     )
 
 
-def wrapped(step: Step, hooks: tuple[Step, ...], *leading: object) -> Step:
-    """`step` inside the hooks, the first of them outermost."""
+def wrapped(step: Step, hooks: tuple[Step, ...], kind: type, *leading: object) -> Step:
+    """`step` inside the hooks, the first of them outermost. Each must return a `kind`."""
     for hook in hooks[::-1]:
-        step = partial(_enter, hook, leading, step)
+        step = partial(_enter, hook, kind, leading, step)
     return step
 
 
-def _enter(hook: Step, leading: tuple[object, ...], step: Step, value: object) -> Awaitable[Any]:
-    return hook(*leading, value, step)
+async def _enter(hook: Step, kind: type, leading: tuple[Any, ...], step: Step, value: Any) -> Any:
+    outcome = await hook(*leading, value, step)
+    if not isinstance(outcome, kind):
+        raise UsageError(
+            f"{getattr(hook, '__qualname__', 'A hook')} returned a "
+            f"{type(outcome).__name__}. Return what `proceed` gave, or another {kind.__name__}."
+        )
+    return outcome

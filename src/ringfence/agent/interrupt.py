@@ -42,6 +42,8 @@ class Interrupt:
         if only_ours and kind is asyncio.CancelledError:
             return True
         if kind is ContextClosedError and self._ctx._closing:
+            if task and task.cancelling() > self._before:
+                raise asyncio.CancelledError  # Cleanup put this error in a cancellation's place.
             self.reason = self.reason or "cancelled"
             return True
         return False

@@ -7,6 +7,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
 from ringfence.agent.calls import Calls, tidied
+from ringfence.agent.conversation import Conversation
 from ringfence.agent.hooks import wrapped
 from ringfence.agent.interrupt import Interrupt
 from ringfence.agent.results import RunResult, StopReason
@@ -19,7 +20,6 @@ from ringfence.tools import Tool
 
 if TYPE_CHECKING:
     from ringfence.agent.agent import Agent
-    from ringfence.agent.conversation import Conversation
     from ringfence.agent.stream import Channel
 
 
@@ -36,6 +36,8 @@ class Run:
     ) -> None:
         if ctx is not None and not isinstance(ctx, RequestContext):
             raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext.")
+        if conversation is not None and not isinstance(conversation, Conversation):
+            raise UsageError(f"conversation is {conversation!r:.40}. Pass Conversation(store, id).")
         self.agent = agent
         self.channel: Channel | None = None
         self._conversation = conversation
@@ -48,7 +50,7 @@ class Run:
         if self._caller is not None:
             self._caller._adopt(self.ctx)
         async with self.ctx as ctx:
-            step = wrapped(self._converse, self.agent._on_run, ctx, self.agent)
+            step = wrapped(self._converse, self.agent._on_run, RunResult, ctx, self.agent)
             result: RunResult[Any] = await step(prompt)
         return result
 
@@ -145,8 +147,9 @@ class Run:
             channel.start_turn() if channel else None,
             resolved,
         )
+        reply: ModelReply
         if agent._on_model:
-            reply: ModelReply = await wrapped(self._respond, agent._on_model, ctx)(request)
+            reply = await wrapped(self._respond, agent._on_model, ModelReply, ctx)(request)
         else:  # The same, with one frame less for each waiting run to hold.
             reply = self._charged(await resolved.respond(request))
         message = reply.message
