@@ -9,6 +9,7 @@ import psutil
 from figures import COLUMNS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+TITLE = "The cost of workload W on ringfence, a bare loop and five frameworks"
 # The chart has its own background: a page's theme need not be the one that the browser prefers.
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -61,7 +62,7 @@ def panel(key, column, left, top):
 def chart(figures):
     shapes = [
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 450" width="860" role="img">',
-        "<title>The cost of workload W on ringfence, a bare loop and five frameworks</title>",
+        f"<title>{TITLE}</title>",
         f"<style>{STYLE}</style>",
         '<rect class="card" x="0.5" y="0.5" width="859" height="449" rx="8"/>',
     ]
@@ -84,7 +85,7 @@ def rewrite(**blocks):
 def publish(figures, machine):
     PAGE.with_suffix(".svg").write_text(chart(figures), encoding="utf-8")
     rewrite(
-        hardware=f"Measured by `nox -s bench -- --write` on: {machine}.",
+        hardware=f"![{TITLE}](performance.svg)\n\nMeasured by `nox -s bench` on: {machine}.",
         comparison=comparison(figures),
         targets=table(["Measure", "Target", "Figure", "Outcome"], figures.targets),
         others=table(["Measure", "Figure"], figures.others),
