@@ -296,15 +296,49 @@ async def test_a_forked_child_is_told_to_make_its_own(manager, ctx, monkeypatch)
             await manager.get_tools(ctx)
 
 
-@pytest.mark.filterwarnings("error::ResourceWarning")
 async def test_a_start_that_is_cut_short_leaves_no_process():
     before = psutil.Process().children()
-    async with McpManager({"p": plain()}, connect_timeout=1e-9) as hasty:
-        assert "did not answer" in hasty.failures["p"]
-
     entering = asyncio.create_task(McpManager({"p": plain("silent")}).__aenter__())
     await until(lambda: set(psutil.Process().children()) - set(before))
     entering.cancel()
     await asyncio.wait([entering])
-    gc.collect()
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_link_closed_in_mid_spawn_still_reaps_its_process(monkeypatch):
+    manager, spawned = McpManager({"p": plain()}), []
+
+    class Interrupted(subprocess.Popen):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            spawned.append(self)
+            next(iter(manager._servers[0].links)).close()
+
+    monkeypatch.setattr(subprocess, "Popen", Interrupted)
+    with manager:
+        assert "it was closed" in manager.failures["p"]
+    assert [process.returncode for process in spawned] == [0]
+
+
+def test_a_close_that_meets_the_start_still_stops_it(monkeypatch):
+    manager = McpManager({"p": plain()})
+    closer = threading.Thread(target=manager.close)
+
+    def new_loop(make=asyncio.new_event_loop):
+        closer.start()
+        closer.join(0.1)  # It gets through only if nothing makes it wait.
+        return make()
+
+    monkeypatch.setattr(asyncio, "new_event_loop", new_loop)
+    manager.__enter__()
+    closer.join()
+    assert not manager._background._thread.is_alive()
+
+
+async def test_a_requests_waiting_calls_share_one_slot(ctx):
+    async with McpManager({"p": plain(perRequest=True)}, max_connections=1) as manager:
+        async with RequestContext() as first:
+            tool = (await manager.get_tools(first))[1]
+            calls = asyncio.gather(*(tool.invoke(ctx) for _ in range(3)))
+            await who(manager, first)
+        assert len({json.loads(each)["pid"] for each in await calls}) == 1

@@ -238,3 +238,13 @@ def test_mistakes_are_named():
         McpServer([]).http_app(max_clients=0)
     with pytest.raises(UsageError, match="sync function"), Clients(str, 1, 1, 1).enter(Key("a")):
         pass
+
+
+async def test_a_session_with_an_open_stream_is_not_idle():
+    app = McpServer(served.swap).http_app()
+    with on_loopback(app) as url:
+        async with official_client(url, mode="legacy") as client:
+            await swap(client, "a")
+            (kept,) = app._app._clients._table.values()
+            await until(lambda: kept.expiry is None or kept.expiry.cancelled())
+            assert kept.users

@@ -33,7 +33,7 @@ def claim() -> tuple[BinaryIO, BinaryIO]:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr  # ringfence: ignore[global-rebound]
     return source, sink
 
 
