@@ -159,6 +159,17 @@ def test_work_that_would_run_after_the_request_is_refused():
             job(wrong)
 
 
+def test_a_job_that_only_makes_a_coroutine_is_no_success(one_thread):
+    scheduler, events = one_thread
+    scheduler.add_job(job(lambda ctx: sender.run("Go.")), args=[snapshot("ada")])
+    assert "returned a coroutine" in str(events.get(timeout=60).exception)
+
+
+def test_a_wrong_budget_fails_before_the_job_is_scheduled():
+    with pytest.raises(UsageError, match="budget is 5"):
+        job(budget=5)
+
+
 def test_the_package_imports_no_extra():
     extras = "{'apscheduler', 'celery', 'opentelemetry', 'starlette'}"
     code = f"import sys, ringfence.integrations; print({extras} & set(sys.modules))"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from inspect import isasyncgenfunction, iscoroutine, iscoroutinefunction, isgeneratorfunction
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from ringfence.context import Budget, PromptCache, RequestContext, detach
@@ -40,6 +40,7 @@ def job(
         budget: Limits for each call. They replace what the snapshot has left, and its call counts.
         prompt_cache: A cache for all calls to share. By default each has its own.
     """
+    RequestContext(budget=budget)  # A wrong budget fails now, and not when the job first fires.
     if fn is None:
         return partial(job, budget=budget, prompt_cache=prompt_cache)
     if not callable(fn) or isgeneratorfunction(fn) or isasyncgenfunction(fn):
@@ -54,7 +55,15 @@ def job(
 
     def call(snapshot: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         with restore(snapshot) as ctx:
-            return fn(ctx, *args, **kwargs)
+            outcome = fn(ctx, *args, **kwargs)
+        if iscoroutine(outcome):
+            # A scheduler would drop it unrun, and report a success.
+            outcome.close()
+            raise UsageError(
+                "The job returned a coroutine, so its work was not done. Make it an `async def` "
+                "that awaits it, or use agent.run_sync()."
+            )
+        return outcome
 
     async def acall(snapshot: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         async with restore(snapshot) as ctx:
