@@ -106,6 +106,18 @@ def test_the_callers_headers_arrive_and_are_not_changed(app):
     assert (sent.get(), headers) == ("red", {"colour": "red"})
 
 
+def test_headers_that_a_task_passes_on_do_not_carry_its_owner(app):
+    def forward(self):
+        with RequestContext(owner="bob"):
+            app.look.apply_async(headers=self.request.headers)
+        detach(app.look.apply_async)(headers=self.request.headers)
+
+    with ada():
+        define(app, forward, bind=True).delay()
+    work(app)
+    assert app.seen == [["bob", None, "none", None], NOBODY]
+
+
 def test_an_inline_errback_runs_in_the_failed_tasks_request(app):
     @app.task(shared=False)
     def errback(request, error, traceback):
@@ -190,7 +202,7 @@ def test_a_bad_header_fails_the_task_unrun(app):
 
     def refused(header):
         with pytest.raises(UsageError):
-            app.look.apply(headers={"ringfence": header}).get()
+            app.look.apply(headers={"ringfence": header}, retries=1).get()
 
     good = {"version": 1, "request": None, "trace": {}}
     refused(json.dumps(good | {"version": 2}))

@@ -46,10 +46,13 @@ def install(app: Celery, *, prompt_cache: PromptCache | None = None) -> None:
     base: Any = app.Task
     send_task = app.send_task
 
-    def stamped(headers: dict[str, Any] | None) -> dict[str, Any]:
-        # A retry has the header already, so that each attempt starts from the same request.
-        headers = headers or {}
-        return headers if HEADER in headers else {**headers, HEADER: _outgoing(app)}
+    def stamped(options: dict[str, Any]) -> dict[str, Any]:
+        headers = options.get("headers") or {}
+        # Each attempt starts from the same request. Any other task may have been handed the
+        # headers of its sender, which can be another owner's.
+        if options.get("retries") and HEADER in headers:
+            return options
+        return {**options, "headers": {**headers, HEADER: _outgoing(app)}}
 
     class RequestTask(base):  # type: ignore[misc]
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +68,11 @@ def install(app: Celery, *, prompt_cache: PromptCache | None = None) -> None:
             finally:
                 message.ringfence_running = False
 
-        def apply(self, *args: Any, headers: Any = None, **options: Any) -> Any:
-            return super().apply(*args, headers=stamped(headers), **options)
+        def apply(self, *args: Any, **options: Any) -> Any:
+            return super().apply(*args, **stamped(options))
 
-    def send(*args: Any, headers: Any = None, **options: Any) -> Any:
-        return send_task(*args, headers=stamped(headers), **options)
+    def send(*args: Any, **options: Any) -> Any:
+        return send_task(*args, **stamped(options))
 
     # Not signals: Celery swallows their errors, and the task would go out as nobody's.
     vars(app).update(Task=RequestTask, send_task=send)
