@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import pytest
+from pydantic import BaseModel
 
 from ringfence import Agent, RequestContext, ToolCall
 from ringfence.agent import RunRegistry
@@ -71,6 +72,16 @@ async def test_a_failed_run_ends_with_done_and_no_detail():
     (frame,) = [frame async for frame in server_sent_events(*start(RunRegistry()))]
     assert b'"stop_reason": "error"' in frame
     assert b"script" not in frame
+
+
+async def test_an_output_that_is_not_a_number_arrives_as_null():
+    class Score(BaseModel):
+        value: float
+
+    ctx, registry = RequestContext(), RunRegistry()
+    run = registry.start(Agent(model=ScriptedModel(['{"value": NaN}']), output=Score), "", ctx=ctx)
+    *_, done = [frame async for frame in server_sent_events(ctx, registry, run.id)]
+    assert b'"output": {"value": null}' in done
 
 
 async def test_mistakes_are_raised_before_the_response_starts():
