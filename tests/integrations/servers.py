@@ -39,7 +39,7 @@ def wait_for_port(port, process):
 
 @contextmanager
 def started(*command, env=None, **options):
-    """A process in a group of its own, so that its children end with it."""
+    """A process in a group of its own, killed with its children: a clean stop takes seconds."""
     process = subprocess.Popen(
         [str(part) for part in command],
         env=os.environ | (env or {}),
@@ -49,9 +49,6 @@ def started(*command, env=None, **options):
     try:
         yield process
     finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
