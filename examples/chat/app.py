@@ -59,9 +59,8 @@ def create_app(database: str, model: Model | str) -> FastAPI:
     agent = Agent(
         "Help with the user's document. Edit it when asked.", tools=[documents], model=model
     )
-    turns: LRUCache[str, Turn] = LRUCache(
-        10_000
-    )  # Used only on the event loop, so it needs no lock.
+    # Used only on the event loop, so it needs no lock.
+    turns: LRUCache[str, Turn] = LRUCache(10_000)
 
     @asynccontextmanager
     async def lifespan(app):
