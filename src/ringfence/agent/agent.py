@@ -207,6 +207,8 @@ class Agent(Frozen, Generic[T_co]):
 
     def _resolve(self, model: Model | str | None) -> Model:
         if isinstance(model, str):
+            if model.startswith("marker:"):  # What `check_isolation` gives a request as its model.
+                return self._resolve(self._model)
             return self._names.get(model)
         if model is None or not hasattr(model, "respond"):
             raise UsageError(

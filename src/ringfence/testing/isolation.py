@@ -18,7 +18,7 @@ from ringfence.context.crossing import call_in, running_loop
 from ringfence.context.current import current
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.testing.interleave import ReplayLoop, shuffled, stumble
-from ringfence.testing.markers import Marker, let_agents_keep_their_models, new_check
+from ringfence.testing.markers import Marker, new_check
 from ringfence.testing.verdict import Outcome, findings, report
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class _Check:
             RequestContext(
                 owner=str(Marker(self._id, number, "owner")),
                 document=str(Marker(self._id, number, "document")),
-                model=str(Marker(self._id, number, "model")),
+                model=f"marker:{Marker(self._id, number, 'model')}",  # An agent passes over it.
             )
             for number in range(1, requests + 1)
         ]
@@ -118,7 +118,6 @@ class _Check:
     async def run(self) -> None:
         """Run the requests, and raise what there is to report."""
         __tracebackhide__ = True
-        let_agents_keep_their_models()
         try:
             async with _real_timeout(self._timeout):
                 outcomes = await self._interleave()

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
-from typing import Any, NamedTuple
-
-from ringfence.agent import Agent
+from typing import NamedTuple
 
 # The check's token is all digits, so that it can be looked for in text of any case.
 _MARKER = re.compile(r"(owner|document|model)-(\d{1,9})-rf(\d{12})", re.IGNORECASE)
-_RESOLVE = Agent._resolve
 
 
 class Marker(NamedTuple):
@@ -28,16 +25,3 @@ def new_check() -> str:
 
 def markers_in(text: str) -> set[Marker]:
     return {Marker(check, int(n), kind.lower()) for kind, n, check in _MARKER.findall(text)}
-
-
-def let_agents_keep_their_models() -> None:
-    """From now on, an agent whose context names a marker as its model uses its own instead.
-
-    It changes nothing for any other model. It is not undone, since checks may overlap.
-    """
-    Agent._resolve = _resolve  # type: ignore[assignment]
-
-
-def _resolve(agent: Agent[Any], model: Any) -> Any:
-    marked = isinstance(model, str) and _MARKER.fullmatch(model)
-    return _RESOLVE(agent, agent._model if marked else model)
