@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -103,3 +104,16 @@ async def test_a_hook_that_forgets_to_return_is_named(step):
     hook = type("Logger", (Hook,), {step: forgetful})()
     with pytest.raises(UsageError, match="forgetful returned a NoneType"):
         await scripted(ADD, "ok", hooks=[hook]).run("go")
+
+
+async def test_a_hook_can_put_its_own_timeout_on_a_call():
+    class Impatient(Hook):
+        async def on_tool(self, ctx, call, proceed):
+            try:
+                async with asyncio.timeout(0):
+                    return await proceed(call)
+            except TimeoutError:
+                raise ToolError("Too slow.") from None
+
+    agent = scripted(ToolCall("hang"), last, tools=[Hang().tool], hooks=[Impatient()])
+    assert (await agent.run("go")).output == "Too slow."

@@ -90,15 +90,19 @@ class Calls:
         try:
             if self._failure is not None:
                 return
-            if hooks := run.agent._on_tool:
-                try:
+            try:
+                if hooks := run.agent._on_tool:
                     result = await wrapped(self._answer, hooks, Message, run.ctx)(call)
                     if result.role != "tool" or result.tool_call_id != call.id:
                         result = replace(result, role="tool", tool_call_id=call.id)
-                except ToolError as error:
-                    result = _failed(call, str(error))
-            else:
-                result = await self._answer(call)
+                else:
+                    result = await self._answer(call)
+            except ToolError as error:
+                result = _failed(call, str(error))
+            except asyncio.CancelledError:
+                if self._failure is not None:
+                    raise
+                result = _failed(call, _UNFINISHED)  # The tool's own, so the run goes on.
             self._results[index] = result
             if run.channel is not None and self._failure is None:
                 await run.channel.send("tool_result", result.content, call, result.is_error)
@@ -121,10 +125,6 @@ class Calls:
             return Message("tool", _bounded(as_text(value)), (), call.id)
         except ToolError as error:
             return _failed(call, str(error))
-        except asyncio.CancelledError:
-            if self._failure is not None:
-                raise
-            return _failed(call, _UNFINISHED)  # The tool's own, so the run goes on.
         except (Exception, SystemExit) as error:  # sys.exit() in one tool must not end every loop.
             if not ctx.closed:
                 log.exception("The tool %s failed in context %s", tool.name, ctx.id)

@@ -7,6 +7,7 @@ import os
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
+from functools import partial
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
@@ -63,8 +64,9 @@ async def run_guarded(
                 except StopIteration as error:  # A future cannot carry it, and would never finish.
                     raise RuntimeError("The tool raised StopIteration") from error
 
+            job = partial(copy_context().run, work)
             # Without the GIL, a new thread of the application's pool would inherit this request.
-            thread = Context().run(pool.submit, copy_context().run, work)
+            thread = Context().run(lambda: pool.submit(job))
             value = await asyncio.wrap_future(thread)
             return await value if isawaitable(value) else value
     except TimeoutError:
