@@ -42,7 +42,7 @@ GAUGES = {
     "Python's memory blocks": (sys.getallocatedblocks, 0.10),
     "Request contexts": (lambda: sum(type(o) is RequestContext for o in gc.get_objects()), 0.25),
     "Tasks": (lambda: len(asyncio.all_tasks()), 0.25),
-    "Threads": (threading.active_count, 0.5),  # A pool keeps the threads of its highest peak.
+    "Threads": (threading.active_count, 0.5),  # A tool's own pool fills slowly, to its bound.
     "File descriptors": (lambda: psutil.Process().num_fds(), 0.25),
 }
 EXACT = tuple(GAUGES)[-4:]

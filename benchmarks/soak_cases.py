@@ -157,7 +157,7 @@ class Cases:
 
     def __init__(self, model, manager, registry, store, executor):
         tools = toolbox()
-        # A tool's own pool grows with each new peak, for minutes. So only one agent uses those.
+        # A tool's own pool takes minutes to reach its bound. So only one agent uses those.
         self.agent = Agent("Follow the script.", tools=tools, model=Scripted(), executor=executor)
         self.mcp_agent = Agent(tools=[*tools, manager], model=Scripted())
         self.model, self.registry, self.store = model, registry, store
