@@ -306,6 +306,7 @@ async def test_a_finished_run_leaves_nothing_behind():
         (lambda: Agent(hooks=[print]), "ringfence.Hook"),
         (lambda: Agent(instructions=7), "must be text"),
         (lambda: Agent(model="gpt-5"), "openai:"),
+        (lambda: Agent(settings={"temperature": 0}), "ModelSettings"),
         (lambda: Agent(max_turns=0), "1 or more"),
         (lambda: Agent(output=threading.Thread), "pydantic can check"),
         (lambda: Agent().run(None), "list of text"),

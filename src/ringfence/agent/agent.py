@@ -92,6 +92,8 @@ class Agent(Frozen, Generic[T_co]):
         check_limit("output_retries", -1 if output_retries is None else output_retries)
         if isinstance(model, str):
             check_name(model)
+        if not isinstance(settings, ModelSettings | None):
+            raise UsageError("settings must be a ringfence.models.ModelSettings(...).")
         if not (isinstance(tools, Iterable) and isinstance(hooks, Iterable)):
             raise UsageError("tools and hooks are lists. Write tools=[tool] and hooks=[hook].")
         parts = tuple(instructions) if isinstance(instructions, list | tuple) else (instructions,)
