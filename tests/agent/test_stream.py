@@ -3,6 +3,7 @@ import contextvars
 import dataclasses
 import gc
 import json
+import weakref
 
 import pytest
 
@@ -111,6 +112,17 @@ async def test_a_failure_reaches_the_reader_after_the_events_before_it():
     assert [(await anext(stream)).type for _ in range(2)] == ["tool_call", "tool_result"]
     with pytest.raises(ModelError):
         await anext(stream)
+
+
+async def test_a_stream_that_failed_is_not_kept():
+    stream = scripted().stream("go")
+    with pytest.raises(ModelError):
+        await anext(stream)
+    gone = weakref.ref(stream)
+    del stream
+    await settle()
+    gc.collect()
+    assert gone() is None
 
 
 async def test_a_failure_while_stopping_is_not_lost():

@@ -101,7 +101,10 @@ class Stream(Generic[T_co]):
             work = _produce(*self._start, self._channel)
             self._task, self._start = asyncio.create_task(work, context=self._context), None
             self._task.add_done_callback(self._channel.wake)
-            weakref.finalize(self, _abandon, self._task).atexit = False
+            dropped = weakref.finalize(self, _abandon, self._task)
+            dropped.atexit = False
+            # A failed task's traceback holds this stream, which the finalizer would keep for good.
+            self._task.add_done_callback(lambda _: dropped.detach())
         task = self._task
         if task is None:
             raise StopAsyncIteration
@@ -142,5 +145,4 @@ async def _produce(run: Run, prompt: Message, channel: Channel) -> None:
 
 
 def _abandon(task: asyncio.Task[None]) -> None:
-    if not task.done():
-        call_in(task.get_loop(), task.cancel)
+    call_in(task.get_loop(), task.cancel)
