@@ -38,21 +38,21 @@ async def test_events_are_numbered_frozen_and_json_ready():
 
 
 async def test_a_model_streams_no_faster_than_its_reader():
-    sent = []
+    sent, letters = [], "abc" * 100
 
     class Talker:
         async def respond(self, request):
             await request.emit("reasoning", "hm")
-            for piece in "abc":
+            for piece in letters:
                 sent.append(piece)
                 await request.emit("text", piece)
-            return ModelReply(Message("assistant", "abc", reasoning="hm"))
+            return ModelReply(Message("assistant", letters, reasoning="hm"))
 
     stream = Agent(model=Talker()).stream("go")
     assert [(await anext(stream)).text for _ in range(2)] == ["hm", "a"]
     await settle()
-    assert sent == ["a"]
-    assert [event.text async for event in stream] == ["b", "c", "abc"]
+    assert len(sent) <= 16
+    assert [event.text async for event in stream] == [*letters[1:], letters]
 
 
 @pytest.mark.parametrize("how", ["drop", "close elsewhere", "leave"])
@@ -133,7 +133,7 @@ async def test_a_failure_while_stopping_is_not_lost():
             finally:
                 raise OSError("could not save")
 
-    stream = scripted("text", hooks=[Failing()]).stream("go")
+    stream = scripted(ADD, hooks=[Failing()]).stream("go")
     await anext(stream)
     with pytest.raises(OSError, match="could not save"):
         await stream.aclose()

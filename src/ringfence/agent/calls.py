@@ -68,7 +68,8 @@ class Calls:
         try:
             if run.channel is not None:
                 for call in self._calls:
-                    await run.channel.send("tool_call", call=call)
+                    run.channel.send("tool_call", call=call)
+                await run.channel.drained()
             for index, call in enumerate(self._calls):
                 tasks.append(_start(self._one(index, call), loop))
             if self._left and self._failure is None:
@@ -105,7 +106,7 @@ class Calls:
                 result = _failed(call, _UNFINISHED)  # The tool's own, so the run goes on.
             self._results[index] = result
             if run.channel is not None and self._failure is None:
-                await run.channel.send("tool_result", result.content, call, result.is_error)
+                run.channel.send("tool_result", result.content, call, result.is_error)
         except Exception as error:  # From a hook, which thereby ends the run.
             self._failure = self._failure or error
         finally:

@@ -111,6 +111,8 @@ class Run:
                 self.history.append(Message("user", correction, is_error=True))
             if self._conversation is not None:
                 await self._conversation._save(ctx, self.history)
+            if self.channel is not None:
+                await self.channel.drained()
         return "max_turns"
 
     async def _tools(self) -> Mapping[str, Tool]:

@@ -17,16 +17,19 @@ from ringfence.models.protocol import Emit
 if TYPE_CHECKING:
     from ringfence.agent.loop import Run
 
+# Pieces of text that may wait unread. Handing each over alone costs two trips through the loop.
+MAX_UNREAD = 16
+
 
 class Channel:
-    """Hands events from a run to its reader. A sender waits until the reader asks for more."""
+    """Hands events from a run to its reader."""
 
-    __slots__ = ("_queue", "_ready", "_seq", "_shown", "_unacked")
+    __slots__ = ("_asked", "_queue", "_ready", "_seq", "_shown")
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[Event[Any], asyncio.Future[None]]] = deque()
+        self._queue: deque[Event[Any]] = deque()
         self._ready = asyncio.Event()
-        self._unacked: asyncio.Future[None] | None = None
+        self._asked = asyncio.Event()
         self._seq = 0
         self._shown: set[str] = set()
 
@@ -37,12 +40,15 @@ class Channel:
         call: ToolCall | None = None,
         is_error: bool = False,
         result: RunResult[Any] | None = None,
-    ) -> asyncio.Future[None]:
+    ) -> None:
         self._seq += 1
-        ack = asyncio.get_running_loop().create_future()
-        self._queue.append((Event(self._seq, kind, text, call, is_error, result), ack))
+        self._queue.append(Event(self._seq, kind, text, call, is_error, result))
+        self._asked.clear()
         self._ready.set()
-        return ack
+
+    async def drained(self) -> None:
+        """Wait until the reader has taken every event, and has come back for more."""
+        await self._asked.wait()
 
     def start_turn(self) -> Emit:
         self._shown.clear()
@@ -58,28 +64,28 @@ class Channel:
     async def _emit(self, kind: Literal["text", "reasoning"], text: str) -> None:
         if text:
             self._shown.add(kind)
-            await self.send(kind, text)
+            self.send(kind, text)
+            if len(self._queue) >= MAX_UNREAD:
+                await self.drained()
 
     def wake(self, _: object) -> None:
         self._ready.set()
 
     async def receive(self, sender: asyncio.Task[None]) -> Event[Any] | None:
         """The next event, or `None` once the sender has ended."""
-        if self._unacked is not None and not self._unacked.done():
-            self._unacked.set_result(None)
         while not self._queue:
             if sender.done():
                 return None
+            self._asked.set()
             self._ready.clear()
             await self._ready.wait()
-        event, self._unacked = self._queue.popleft()
-        return event
+        return self._queue.popleft()
 
 
 class Stream(Generic[T_co]):
     """The events of one run, ending with `done`.
 
-    The run starts at the first read and waits for each next one. Closing the stream, leaving its
+    The run starts at the first read, and waits for its reader. Closing the stream, leaving its
     `async with`, cancelling a read, or dropping the stream stops the run.
     """
 
