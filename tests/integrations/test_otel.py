@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from ringfence import Agent, ContextExecutor, Hook, Message, RequestContext, ToolCall, ToolError
 from ringfence.agent import RunRegistry
 from ringfence.errors import ModelError
-from ringfence.integrations.otel import Tracing, parent_span
+from ringfence.integrations.otel import Tracing
 from ringfence.models import ModelReply, ModelSettings, ScriptedModel
 
 SCRIPT = (ToolCall("echo", {"text": "secret argument"}, "c1"), "secret answer")
@@ -129,13 +129,18 @@ async def test_overlapping_runs_keep_their_parents_across_threads_and_streams(ri
     assert set(rig.paths()) == {"a", "b", "a > reader", *under}
 
 
-async def test_a_registrys_run_takes_the_parent_that_it_is_given_and_its_sub_agent_does_not(rig):
+async def test_a_registrys_run_is_under_the_span_that_started_it(rig):
     inner = rig.agent("Hi.", name="inner").as_tool()
     outer = rig.agent(ToolCall("inner", {"prompt": "Go."}), "Done.", tools=[inner], name="outer")
-    with rig.span("web") as span:
-        run = RunRegistry().start(outer, "Go.", values={parent_span: span})
-    await run.result()
-    assert "web > invoke_agent outer > execute_tool inner > invoke_agent inner" in rig.paths()
+    registry = RunRegistry()
+    with rig.span("loop"):
+        runs = [registry.start(outer, "Go.")]
+    with rig.span("thread"):
+        runs.append(await asyncio.to_thread(registry.start, outer, "Go."))
+    for run in (*runs, registry.start(outer, "Go.")):
+        await run.result()
+    tail = "invoke_agent outer > execute_tool inner > invoke_agent inner"
+    assert {f"loop > {tail}", f"thread > {tail}", tail} <= set(rig.paths())
 
 
 async def test_a_cancelled_run_ends_its_spans_and_is_no_failure(rig):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 from collections import OrderedDict, deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -193,8 +194,11 @@ class RunRegistry:
             LimitError: `max_runs` runs are going on.
         """
         own = (ctx or current.get() or RequestContext()).fork(values=values)
-        # An empty Context, so that the run keeps nothing else of its caller's.
+        # An empty Context, so that the run keeps nothing else of its caller's but its trace.
         context = Context()
+        otel: Any = sys.modules.get("opentelemetry.context")  # If not loaded, there is no trace.
+        if hasattr(otel, "attach"):
+            context.run(otel.attach, otel.get_current())
         stream = context.run(agent.stream, prompt, ctx=own, conversation=conversation)
         run: RunHandle[T_co] = RunHandle(own, self._max_events)
         with self._lock:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ringfence.agent import Agent, Hook, RunResult
-from ringfence.context import RequestContext, RequestVar, Usage
+from ringfence.context import RequestContext, Usage
 from ringfence.errors import MissingExtraError
 from ringfence.integrations.logs import request_id
 from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
@@ -19,10 +19,7 @@ try:
 except ImportError as error:
     raise MissingExtraError.of("otel") from error
 
-__all__ = ["Tracing", "parent_span"]
-
-parent_span: RequestVar[Span | None] = RequestVar("parent_span", default=None)
-"""The parent of a run that starts where no span is current, as those of a `RunRegistry` do."""
+__all__ = ["Tracing"]
 
 
 class Tracing(Hook):
@@ -110,13 +107,9 @@ class Tracing(Hook):
     ) -> Iterator[Span]:
         attributes = {f"gen_ai.{key}": value for key, value in known.items() if value is not None}
         attributes |= {"gen_ai.operation.name": operation, "ringfence.request_id": request_id(ctx)}
-        parent = trace.get_current_span()
-        if not parent.get_span_context().is_valid:
-            parent = parent_span.get(ctx=ctx) or parent
         # An exception's message is content: it often quotes the prompt.
         with self._tracer.start_as_current_span(
             f"{operation} {target}",
-            context=trace.set_span_in_context(parent),
             kind=kind,
             attributes=attributes,
             record_exception=self._content,
