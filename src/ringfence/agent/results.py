@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass, field
 from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeAlias
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from ringfence.context import Usage
@@ -93,18 +94,21 @@ class Event(Generic[T_co]):
         """The event as JSON values, fit to send to a client. It holds no history and no key."""
         data: dict[str, Any] = {"seq": self.seq, "type": self.type, "text": self.text}
         if (call := self.call) is not None:
-            arguments = to_jsonable_python(call.arguments, fallback=str, inf_nan_mode="null")
-            data["call"] = {"id": call.id, "name": call.name, "arguments": arguments}
+            data["call"] = {"id": call.id, "name": call.name, "arguments": _plain(call.arguments)}
         if self.type == "tool_result":
             data["is_error"] = self.is_error
         if (result := self.result) is not None:
-            output = result._output
-            if not isinstance(output, str):
-                output = to_jsonable_python(output, fallback=str, inf_nan_mode="null")
             data["result"] = {
                 "stop_reason": result.stop_reason,
-                "output": output,
+                "output": _plain(result._output),
                 "usage": asdict(result.usage),
                 "document": result.document,
             }
         return data
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, str):
+        return value
+    # Through JSON text, since only that turns every NaN into null, which a browser can parse.
+    return json.loads(to_json(value, fallback=str), parse_constant=lambda _: None)

@@ -67,6 +67,4 @@ async def _frames(
             return
         # JSON escapes each line break, so no text can start a field of its own.
         data = json.dumps(event.to_dict())
-        if event.result is not None:  # An output may hold NaN, which a browser cannot parse.
-            data = json.dumps(json.loads(data, parse_constant=lambda _: None))
         yield f"id: {event.seq}\nevent: {event.type}\ndata: {data}\n\n".encode()
