@@ -68,7 +68,7 @@ async def test_an_empty_allow_list_allows_nobody(ctx):
     ("error", "kept", "told"),
     [
         (ToolError("No\nroom."), "No room.", "No room."),
-        (ToolError(), "The back end failed.", "The back end failed."),
+        (ToolError("\x1b"), "The back end failed.", "The back end failed."),
         (
             OSError("secret"),
             "The back end failed with OSError: secret",
@@ -177,6 +177,7 @@ async def test_the_tool_describes_itself_and_takes_no_true_for_a_number(ctx):
         {"min_interval": float("nan")},
         {"allowed": "copilot"},
         {"allowed": [1]},
+        {"allowed": True},
     ],
 )
 def test_bad_options_are_refused(options):

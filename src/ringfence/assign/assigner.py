@@ -56,8 +56,9 @@ class Assigner:
             raise UsageError("max_calls is None, but assignments need a limit. Pass a number.")
         check_limit("max_calls", max_calls)
         check_limit("min_interval", min_interval, whole=False)
-        self._allowed = None if allowed is None else tuple(allowed)
-        if isinstance(allowed, str) or not all(map(_is_name, self._allowed or ())):
+        listed = isinstance(allowed, Iterable) and not isinstance(allowed, str)
+        self._allowed = tuple(allowed or ()) if listed else None
+        if allowed is not None and not (listed and all(map(_is_name, self._allowed or ()))):
             raise UsageError("allowed takes a list of names. Write allowed=['copilot'].")
         self._backend, self._staged = backend, staged
         self._max_calls, self._min_interval = max_calls, min_interval or 0.0
@@ -179,7 +180,7 @@ class Assigner:
             if isawaitable(outcome := self._backend(ctx, target, agent)):
                 await outcome
         except ToolError as error:
-            why = str(error).strip() or "The back end failed."
+            why = one_line(str(error), MAX_ERROR) or "The back end failed."
             return why, why
         except Exception as error:
             log.exception("The assignment of %s failed in context %s", target, ctx.id)

@@ -63,7 +63,9 @@ class GitHub:
     ) -> None:
         if not re.fullmatch(r"[\w-]{1,100}/(?!\.\.?$)[\w.-]{1,100}", str(repository), re.ASCII):
             raise UsageError("The repository is not valid. Write it like 'owner/name'.")
-        check_limit("timeout", timeout or -1, whole=False)
+        if not timeout:
+            raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above 0.")
+        check_limit("timeout", timeout, whole=False)
         check_limit("max_wait", max_wait, whole=False)
         usual = os.environ.get("GITHUB_API_URL") or "https://api.github.com"
         url = _parse(usual if base_url is None else base_url)
