@@ -10,7 +10,6 @@ import pytest
 
 ASYNCIO = ("-p", "pytest_asyncio.plugin", "-o", "asyncio_default_fixture_loop_scope=function")
 ANYIO = ("-p", "anyio.pytest_plugin")
-WIDE_LOOP = ", loop_scope='module'"
 SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "4")
 
 
@@ -99,19 +98,17 @@ async def test_async_callbacks_run_on_the_tests_loop(closed_on, request_context)
 """
 
 
-@pytest.mark.parametrize(
-    ("plugin", "mark", "fixture", "loop"),
-    [
-        (ASYNCIO, "pytest.mark.asyncio", "__import__('pytest_asyncio').fixture", WIDE_LOOP),
-        (ANYIO, "pytest.mark.anyio", "pytest.fixture", ""),
-    ],
-    ids=["pytest-asyncio", "anyio"],
-)
-def test_each_async_test_has_its_own_context_on_four_workers_in_random_order(
-    run, plugin, mark, fixture, loop
-):
-    source = SUITE % {"mark": mark, "fixture": fixture, "loop": loop}
-    assert run(source, *plugin, *SHUFFLED, "--ringfence-no-open-contexts")[0] == {"passed": 34}
+def test_each_async_test_has_its_own_context_on_four_workers_in_random_order(run, tmp_path):
+    # One run serves both plugins, since starting the workers is most of the cost.
+    anyio = {"mark": "pytest.mark.anyio", "fixture": "pytest.fixture", "loop": ""}
+    (tmp_path / "test_anyio.py").write_text(SUITE % anyio)
+    source = SUITE % {
+        "mark": "pytest.mark.asyncio",
+        "fixture": "__import__('pytest_asyncio').fixture",
+        "loop": ", loop_scope='module'",
+    }
+    counts, _ = run(source, *ASYNCIO, *ANYIO, *SHUFFLED, "--ringfence-no-open-contexts")
+    assert counts == {"passed": 68}
 
 
 def test_markers_set_up_sync_tests(run):
@@ -197,6 +194,17 @@ LEAKS = """
         gc.collect()
         assert gone() is None
 
+    @pytest.fixture
+    def careless():
+        return RequestContext()  # fixture
+
+    def test_a_fixture_is_to_blame(careless):
+        pass
+
+    def test_its_own_failure_is_not_hidden(request_context):
+        request_context.child()
+        assert False
+
     @pytest.mark.allow_open_contexts
     def test_allowed():
         RequestContext()
@@ -205,8 +213,9 @@ LEAKS = """
 
 def test_a_context_left_open_fails_its_test_and_is_located(run):
     counts, output = run(LEAKS, "--ringfence-no-open-contexts")
-    assert counts == {"passed": 7, "error": 3}
-    lines = [str(n) for n, line in enumerate(LEAKS.splitlines(), 1) if line.endswith("# here")]
+    assert counts == {"passed": 5, "failed": 4, "error": 1}
+    numbered = list(enumerate(LEAKS.splitlines(), 1))
+    lines = [str(n) for end in ("# fixture", "# here") for n, text in numbered if end in text]
     assert re.findall(r"^The test .* opened at \S*test_sample.py:(\d+)\. ", output, re.M) == lines
 
 

@@ -64,17 +64,33 @@ class OpenContexts:
         finally:
             self._open = table
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        of_fixtures = self._still_open()
+        yield
+        if self._still_open().keys() - of_fixtures.keys():
+            # A fixture may yet close it. After this phase, pytest could report only an error.
+            item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+            self._judge()
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         try:
             yield
         finally:
-            table, self._open = self._open or {}, None
-            left = {ctx: where for ctx, where in table.copy().items() if not ctx.closed}
-            places = dict.fromkeys(where for ctx, where in left.items() if ctx._parent not in left)
-            for ctx in reversed(left):  # So that the next test is not blamed, or misled.
-                ctx._leave()
-                ctx.close()
+            self._judge()
+
+    def _still_open(self) -> dict[Any, str]:
+        """Where each was opened. A child is left out if its parent is there to close it."""
+        left = {ctx: where for ctx, where in (self._open or {}).copy().items() if not ctx.closed}
+        return {ctx: where for ctx, where in left.items() if ctx._parent not in left}
+
+    def _judge(self) -> None:
+        places = dict.fromkeys(self._still_open().values())
+        table, self._open = self._open or {}, None
+        for ctx in reversed(table.copy()):  # So that the next test is not blamed, or misled.
+            ctx._leave()
+            ctx.close()
         if places:
             pytest.fail(
                 f"The test left a RequestContext open. It was opened at {'; '.join(places)}. Use "
