@@ -3,6 +3,7 @@
 import asyncio
 
 from ringfence import Agent, RunRegistry, active_document, cached_prompt
+from ringfence.a2a import A2aLocalFacade
 from ringfence.assign import Assigner
 from ringfence.models import ScriptedModel
 
@@ -57,6 +58,28 @@ REGISTRY = RunRegistry(max_runs=100)
 
 async def ringfence_run_table(ctx):
     return await REGISTRY.start(AGENT, f"Read {ctx.document}", ctx=ctx).result()
+
+
+_handlers = {}
+
+
+def faulty_handler_map(ctx):
+    for _ in range(50):
+        _handlers.clear()
+        for method in ("list", "write", "read"):
+            _handlers.setdefault(method, lambda ctx: ctx.document)
+        reply = _handlers["read"](ctx)
+    return reply
+
+
+FACADE = A2aLocalFacade()
+
+
+def ringfence_handler_map(ctx):
+    for _ in range(50):
+        FACADE.register_service("documents", {"read": lambda ctx, params: ctx.document})
+        reply = FACADE.dispatch(ctx, {"jsonrpc": "2.0", "id": 1, "method": "read"})["result"]
+    return reply
 
 
 async def faulty_result_list(ctx):

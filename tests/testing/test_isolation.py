@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import os
 import sys
 import textwrap
@@ -103,6 +104,16 @@ def test_every_kind_of_holder_is_named(load, monkeypatch):
     check_isolation(app.work, allow=["app", "os.environ"])
 
 
+def test_what_sync_work_leaves_on_its_thread_is_found_every_time(load):
+    app = load("import threading\nlocal = threading.local()")
+    before = set(threading.enumerate())
+    text = failure(lambda ctx: setattr(app.local, "document", ctx.document))
+    assert "app.tools.local still holds the document of requests 1, 2, 3, 4, 5, 6, 7, 8" in text
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
 def test_a_class_made_in_the_test_is_searched_but_the_tests_own_variables_are_not():
     class Cache:
         last = None
@@ -190,19 +201,9 @@ def test_a_cache_filled_by_an_earlier_check_is_still_a_leak(load):
     assert "request 8 holds the model of a request of an earlier check" in failure(app.work)
 
 
-def test_a_handler_map_rebuilt_without_a_lock_raises_its_own_error(load):
-    app = load("""
-        handlers = {}
-        def rebuild():
-            handlers.clear()
-            for name in "abcdef": handlers.setdefault(name, len)
-        def work(ctx):
-            for _ in range(10):
-                rebuild()
-                handlers["a"]("")
-    """)
+def test_an_error_with_no_leak_is_passed_on_with_the_seed():
     with pytest.raises(KeyError) as caught:
-        check_isolation(app.work, seed=4)
+        check_isolation(lambda ctx: {}["a"], seed=4)
     assert "seed 4" in caught.value.__notes__[0]
 
 
@@ -363,19 +364,40 @@ async def test_the_async_form_runs_on_the_tests_own_loop(load):
         await acheck_isolation(load(SET_THEN_CLEARED).awaits)
 
 
-def test_work_that_never_ends_is_an_error():
-    async def spins(ctx):
-        while True:
-            time.sleep(0.05)
-            await asyncio.sleep(0)
+def test_work_that_blocks_a_thread_or_the_loop_is_an_error():
+    async def blocks_the_loop(ctx):
+        release.wait()
 
-    release = threading.Event()
+    release, before = threading.Event(), set(threading.enumerate())
     try:
-        for work in (lambda ctx: release.wait(), spins):
+        for work in (lambda ctx: release.wait(), blocks_the_loop):
             with pytest.raises(LimitError, match="deadlock"):
                 check_isolation(work, requests=2, timeout=0.2)
     finally:
         release.set()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+    gc.collect()  # A request that never began would now warn that it was never awaited.
+
+
+async def test_work_that_never_ends_is_an_error_and_is_cancelled():
+    began, cancelled = threading.Semaphore(0), threading.Semaphore(0)
+
+    async def spins(ctx):
+        began.release()
+        try:
+            while True:
+                time.sleep(0.01)
+                await asyncio.sleep(0)
+        finally:
+            cancelled.release()
+
+    with pytest.raises(LimitError, match="did not end"):
+        check_isolation(spins, requests=2, timeout=0.2)
+    with pytest.raises(LimitError, match="did not end"):
+        await acheck_isolation(spins, requests=2, timeout=0.2)
+    while began.acquire(blocking=False):
+        assert cancelled.acquire(timeout=30)
 
 
 def test_long_sync_work_is_left_to_run_at_full_speed():
@@ -389,7 +411,7 @@ def test_long_sync_work_is_left_to_run_at_full_speed():
 
 @pytest.mark.parametrize(
     "options",
-    [{"requests": 1}, {"requests": 1001}, {"seed": None}, {"timeout": -1}, {"allow": [{}]}],
+    [{"requests": 1}, {"requests": 1001}, {"seed": None}, {"timeout": -1}, {"allow": None}],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):

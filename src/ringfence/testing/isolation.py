@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
 from contextvars import Context
 from inspect import isawaitable, iscoroutine, iscoroutinefunction
 from random import Random
@@ -14,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
-from ringfence.context.crossing import call_in, running_loop
+from ringfence.context.crossing import call_in
 from ringfence.context.current import current
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.testing.interleave import ReplayLoop, shuffled, stumble
@@ -37,8 +36,8 @@ def check_isolation(
 ) -> None:
     """Run `work(ctx)` as several interleaved requests, and fail if their state does not stay apart.
 
-    Each request has unique markers as its owner, document and model. The check has an event loop of
-    its own, so it can be called from a sync or an async test.
+    Each request has unique markers as its owner, document and model. The check has a thread and an
+    event loop of its own, so it can be called from a sync or an async test.
 
     Args:
         work: Sync, which runs on threads, or async, which runs on tasks. It should use its context
@@ -53,16 +52,32 @@ def check_isolation(
         IsolationError: A result holds another request's marker, or a module global, a class
             attribute or a default argument still leads to one. If nothing leaked, what `work`
             raised is passed on.
+        LimitError: The requests did not end in time.
     """
     __tracebackhide__ = True
     check = _Check(work, requests, seed, threads, allow, timeout)
+    loop, ended = ReplayLoop(seed), Event()
 
     def run() -> None:
         __tracebackhide__ = True
-        with asyncio.Runner(loop_factory=lambda: ReplayLoop(seed)) as runner:
-            runner.run(check.run())
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            try:
+                outcomes = runner.run(check.interleave())
+            finally:
+                ended.set()
+            # Before the loop closes: a worker task that a request left behind is a holder too.
+            check.judge(outcomes)
 
-    return run() if running_loop() is None else _spawn(run).result()
+    # Timed from outside: a lock held across an `await` stops the loop, and its timers with it.
+    verdict = _spawn(run)
+    try:
+        if not ended.wait(timeout):
+            raise check.late()
+        if (error := verdict.exception()) is not None:
+            raise error
+    finally:
+        call_in(loop, lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
+        check.close()
 
 
 async def acheck_isolation(
@@ -74,12 +89,21 @@ async def acheck_isolation(
     allow: Iterable[str] = (),
     timeout: float | None = 60.0,
 ) -> None:
-    """`check_isolation` on the running event loop, for work that uses a client or server on it.
+    """`check_isolation` on the running event loop, for work that is tied to it or to its thread.
 
-    That loop keeps real time, so the seed cannot replay the order of timers.
+    That loop keeps real time, so the seed cannot replay the order of timers. `timeout` cannot end
+    work that blocks it.
     """
     __tracebackhide__ = True
-    await _Check(work, requests, seed, threads, allow, timeout).run()
+    check = _Check(work, requests, seed, threads, allow, timeout)
+    try:
+        try:
+            outcomes = await asyncio.wait_for(check.interleave(), timeout)
+        except TimeoutError:
+            raise check.late() from None
+        check.judge(outcomes)
+    finally:
+        check.close()
 
 
 class _Check:
@@ -101,11 +125,12 @@ class _Check:
         if type(seed) is not int:
             raise UsageError(f"seed is {seed!r:.40}. Use a whole number.")
         check_limit("timeout", timeout, whole=False)
-        self._allow = (allow,) if isinstance(allow, str) else tuple(allow)
+        several = isinstance(allow, Iterable) and not isinstance(allow, str)
+        self._allow: tuple[Any, ...] = tuple(allow) if several else (allow,)
         if not all(isinstance(name, str) and name for name in self._allow):
             raise UsageError("allow takes names, not objects. Write allow=['app.store'].")
         self._work, self._seed, self._threads, self._timeout = work, seed, threads, timeout
-        self._id = new_check()
+        self._id, self._closed = new_check(), Event()
         self._contexts = [
             RequestContext(
                 owner=str(Marker(self._id, number, "owner")),
@@ -115,46 +140,45 @@ class _Check:
             for number in range(1, requests + 1)
         ]
 
-    async def run(self) -> None:
-        """Run the requests, and raise what there is to report."""
+    def close(self) -> None:
+        self._closed.set()
+        for ctx in self._contexts:
+            ctx.close()
+
+    def late(self) -> LimitError:
+        return LimitError(
+            f"The requests did not end in {self._timeout:g} s, with seed {self._seed}. Look for a "
+            "deadlock, such as a thread's lock held across an `await`, or raise timeout=. If the "
+            "work needs the test's own event loop, use `await acheck_isolation(...)`."
+        )
+
+    def judge(self, outcomes: list[Outcome]) -> None:
+        """Raise what there is to report."""
         __tracebackhide__ = True
-        try:
-            async with _real_timeout(self._timeout):
-                outcomes = await self._interleave()
-        except TimeoutError:
-            raise LimitError(
-                f"The requests did not end in {self._timeout:g} s, with seed {self._seed}. Look "
-                "for a deadlock, or raise timeout=. If the work needs the test's own event loop, "
-                "use `await acheck_isolation(...)`."
-            ) from None
-        finally:
-            for ctx in self._contexts:
-                ctx.close()
         first = next((o.error for o in outcomes if o.error is not None), None)
-        # While the loop still runs: a worker task that a request left behind is a holder too.
         if found := findings(self._id, self._work, outcomes, self._allow):
             raise IsolationError(report(found, len(outcomes), self._seed)) from first
         if first is not None:
             first.add_note(f"Raised in check_isolation, with seed {self._seed}.")
             raise first
 
-    async def _interleave(self) -> list[Outcome]:
+    async def interleave(self) -> list[Outcome]:
         # Empty, so that no request sees the test's own variables, or another's.
         requests = [(ctx, Context()) for ctx in self._contexts]
         if self._threads or not iscoroutinefunction(self._work):
             gate = Barrier(len(requests))
-            threads = [_spawn(scope.run, self._on_thread, ctx, gate) for ctx, scope in requests]
+            # They outlive their work, as a pool's do, so that what a threading.local keeps is seen.
+            threads = [
+                _spawn(scope.run, self._on_thread, ctx, gate, until=self._closed)
+                for ctx, scope in requests
+            ]
             # All of them: a lambda may return a coroutine, and those must start together.
             begun = await asyncio.gather(*map(asyncio.wrap_future, threads))
         else:
             begun = [scope.run(self._begin, ctx) for ctx, scope in requests]
         random = Random(self._seed)  # noqa: S311
-        return await asyncio.gather(
-            *(
-                asyncio.create_task(shuffled(_finish(ctx, outcome), random), context=scope)
-                for (ctx, scope), outcome in zip(requests, begun, strict=True)
-            )
-        )
+        pairs = zip(requests, begun, strict=True)
+        return await asyncio.gather(*(_task(*request, o, random) for request, o in pairs))
 
     def _begin(self, ctx: RequestContext) -> Outcome:
         current.set(ctx)
@@ -177,6 +201,18 @@ class _Check:
         return outcome
 
 
+def _task(
+    ctx: RequestContext, scope: Context, begun: Outcome, random: Random
+) -> Awaitable[Outcome]:
+    rest = _finish(ctx, begun)
+    task = asyncio.create_task(shuffled(rest, random), context=scope)
+    # A timeout may cancel it before its first step, and Python would warn of both.
+    task.add_done_callback(lambda _: rest.close())
+    if iscoroutine(begun.value):
+        task.add_done_callback(lambda _: begun.value.close())
+    return task
+
+
 async def _finish(ctx: RequestContext, outcome: Outcome) -> Outcome:
     try:
         try:
@@ -189,37 +225,19 @@ async def _finish(ctx: RequestContext, outcome: Outcome) -> Outcome:
         return Outcome(None, error)
 
 
-@asynccontextmanager
-async def _real_timeout(seconds: float | None) -> AsyncIterator[None]:
-    """Timed by a thread, since the replay loop's clock hardly moves while tasks spin."""
-    loop, ended = asyncio.get_running_loop(), Event()
-    async with asyncio.timeout(None) as timeout:
-
-        def expire() -> None:
-            if not ended.is_set():
-                timeout.reschedule(0)
-
-        def watch() -> None:
-            if not ended.wait(seconds):
-                call_in(loop, expire)
-
-        _spawn(watch)
-        try:
-            yield
-        finally:
-            ended.set()
-
-
-def _spawn(fn: Callable[..., T], *args: Any) -> Future[T]:
+def _spawn(fn: Callable[..., T], *args: Any, until: Event | None = None) -> Future[T]:
     """Run on a daemon thread. A pool's would keep the process alive after a deadlock."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
+        __tracebackhide__ = True
         try:
             future.set_result(fn(*args))
         except BaseException as error:
             future.set_exception(error)
+        if until is not None:
+            until.wait()
 
     Thread(target=run, name="ringfence-check", daemon=True).start()
     return future
