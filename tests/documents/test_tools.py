@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence import Agent, Conversation, Hook, RequestContext, ToolCall, ToolError
-from ringfence.documents import Documents, tools
+from ringfence.documents import Documents, view
 from ringfence.errors import UsageError
 from ringfence.models import ScriptedModel
 from ringfence.store import open_store
@@ -223,7 +223,7 @@ def test_the_list_is_paged():
 
 
 def test_the_tools_work_in_ones_own_loops_and_forget_old_reads(monkeypatch):
-    monkeypatch.setattr(tools, "MAX_SEEN", 2)
+    monkeypatch.setattr(view, "MAX_SEEN", 2)
     desk = Desk()
     found = {tool.name: tool for tool in asyncio.run(desk.documents.get_tools(desk.ctx))}
 

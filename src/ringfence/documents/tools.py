@@ -1,4 +1,4 @@
-"""Documents as the model uses them, and what each run has seen of them."""
+"""Documents as the model uses them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.context import RequestContext, RequestVar
 from ringfence.documents.shelf import Document
+from ringfence.documents.view import View
 from ringfence.errors import (
     BusinessRuleViolation,
     ConflictError,
@@ -19,62 +20,15 @@ from ringfence.errors import (
     NotFoundError,
     ToolError,
 )
-from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
+from ringfence.models import Message, ModelReply, ModelRequest
 from ringfence.store import Store
 from ringfence.tools import Tool
 
 if TYPE_CHECKING:
     from ringfence.documents.service import Documents
 
-MAX_SEEN = 1000
 LIST_SIZE = 50
 _CLOSING_TAG = re.compile(r"/\s*document", re.IGNORECASE)
-
-
-class View:
-    """What one run knows of one set of documents."""
-
-    def __init__(self) -> None:
-        self.seen: dict[str, tuple[int, frozenset[int]]] = {}  # id: version, and its unread pages
-        self.shown: tuple[str, Message] | None = None
-        self.turns: tuple[object, asyncio.Lock] | None = None
-        self.opened = ("", "")  # The id of the latest switch, and the result that told of it.
-        # Of this turn. In a user's own loop there are no turns, and `unsent` stays `None`.
-        self.unsent: set[str] | None = None  # Ids whose pages have not yet reached the model.
-        self.meant: dict[str, list[int]] = {}  # Tool: how many switches precede each call to it.
-        self.switches = 0  # How many of them have worked.
-
-    def expect(self, calls: tuple[ToolCall, ...]) -> None:
-        """Start a turn. Only the reply shows a switch that is refused before its tool starts."""
-        self.unsent, self.meant, self.switches = set(), {}, 0
-        before = 0
-        for call in calls:
-            self.meant.setdefault(call.name, []).append(before)
-            before += call.name in ("open_document", "create_document")
-
-    def target(self, ctx: RequestContext, tool: str) -> str:
-        """The active document, if it is the one that the model meant for this call."""
-        if (meant := self.meant.get(tool)) and meant.pop(0) != self.switches:
-            raise ToolError(
-                "Not done: a switch of document in this turn failed or came late, so this call "
-                "might have reached the wrong one. Open the document, then call again."
-            )
-        if (active := ctx.document) is None:
-            raise ToolError("No document is active. Call open_document or create_document first.")
-        return active
-
-    def switch(self, ctx: RequestContext, id: str, result: str) -> str:
-        ctx.document, self.opened = id, (id, result)
-        self.switches += 1
-        return result
-
-    def note(self, document: Document, unread: frozenset[int] = frozenset()) -> None:
-        # Replaced, never changed: if two threads race, the worst is a page to read again.
-        kept = self.seen if len(self.seen) < MAX_SEEN else dict([*self.seen.items()][1:])
-        self.seen = {**kept, document.id: (document.version, unread)}
-
-    def knows(self, id: str, version: int) -> bool:
-        return self.seen.get(id) == (version, frozenset())
 
 
 class DocumentTools:
@@ -127,9 +81,11 @@ class DocumentTools:
     ) -> ModelReply:
         """Take a turn, with the active document just before the latest prompt."""
         view, messages = self._view.get(ctx=ctx), request.messages
+        view.sent = messages
         if shown := await self._shown(ctx, view, messages):
             at = next((i for i in reversed(range(len(messages))) if messages[i].is_prompt), 0)
-            request = dataclasses.replace(request, messages=(*messages[:at], shown, *messages[at:]))
+            view.sent = (*messages[:at], shown, *messages[at:])
+            request = dataclasses.replace(request, messages=view.sent)
         reply = await proceed(request)
         view.expect(reply.message.tool_calls)
         return reply
@@ -168,29 +124,28 @@ class DocumentTools:
 
     def _edit(self, ctx: RequestContext, view: View, find: str, replace: str) -> str:
         document = self._documents.edit(ctx, view.target(ctx, "edit_document"), find, replace)
-        if view.knows(document.id, document.version - 1):
-            view.note(document)
-        return f"Edited. The document is now at version {document.version}."
+        told = f"Edited {document.id}. It is now at version {document.version}."
+        return view.wrote(document, told, whole=False)
 
     def _read(self, ctx: RequestContext, view: View, page: int) -> str:
         return self._page(view, self._documents.get(ctx, view.target(ctx, "read_document")), page)
 
     def _update(self, ctx: RequestContext, view: View, content: str) -> str:
         document = self._documents.get(ctx, view.target(ctx, "update_document"))
-        if not view.knows(document.id, document.version) or document.id in (view.unsent or ()):
+        if not view.knows(document):
             raise ToolError(
                 f"Nothing was changed: you have not read all of version {document.version} of this "
-                "document. Read each page with read_document and wait for it, or use edit_document."
+                "document, or some of it is no longer shown. Use edit_document, or read each page "
+                "with read_document, one at a time, and wait for it."
             )
         document = self._documents.update(ctx, document.id, content, version=document.version)
-        view.note(document)
-        return f"Updated. The document is now at version {document.version}."
+        told = f"Updated {document.id}. It is now at version {document.version}."
+        return view.wrote(document, told, whole=True)
 
     def _create(self, ctx: RequestContext, view: View, title: str, content: str) -> str:
         document = self._documents.create(ctx, title, content)
-        view.note(document)
         told = f"Created {document.id}. It is now the active document."
-        return view.switch(ctx, document.id, told)
+        return view.switch(ctx, document.id, view.wrote(document, told, whole=True))
 
     def _open(self, ctx: RequestContext, view: View, id: str) -> str:
         return view.switch(ctx, id, self._page(view, self._documents.get(ctx, id), 1))
@@ -208,12 +163,6 @@ class DocumentTools:
         pages = max(1, -(-len(document.content) // size))
         if not 1 <= page <= pages:
             raise ToolError(f"There is no such page. Ask for one from 1 to {pages}.")
-        version, unread = view.seen.get(document.id, (0, frozenset()))
-        if version != document.version:
-            unread = frozenset(range(1, pages + 1))
-        if page in unread and view.unsent is not None:
-            view.unsent.add(document.id)
-        view.note(document, unread - {page})
         text = document.content[(page - 1) * size : page * size]
         inside = (
             f'id="{document.id}" title={_quoted(document.title)} version="{document.version}" '
@@ -224,7 +173,7 @@ class DocumentTools:
             # The marker changes, since escaped text could not be copied into `find`.
             tag += "-" + sha256(inside.encode(errors="replace")).hexdigest()[:20]
         more = f"\nFor more, call read_document with page={page + 1}." if page < pages else ""
-        return f"<{tag} {inside}</{tag}>{more}"
+        return view.read(document, page, pages, f"<{tag} {inside}</{tag}>{more}")
 
 
 def _quoted(title: str) -> str:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from threading import Lock
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from ringfence.agent import Hook
+from ringfence.agent import Agent, Hook, RunResult
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
 from ringfence.errors import LimitError, ToolError, UsageError
@@ -145,6 +145,19 @@ class TieredMemory(Hook):
     async def get_tools(self, ctx: RequestContext) -> tuple[Tool, ...]:
         """The `recall` tool."""
         return self._tools
+
+    async def on_run(
+        self,
+        ctx: RequestContext,
+        agent: Agent[Any],
+        prompt: Message,
+        proceed: Callable[[Message], Awaitable[RunResult[Any]]],
+    ) -> RunResult[Any]:
+        """Refuse to run inside a toolset, which would take what is cut here for seen."""
+        outer = agent._on_model[: agent._on_model.index(self.on_model)]
+        if any(getattr(step, "__self__", None) in agent._sources for step in outer):
+            raise UsageError("A TieredMemory is among the tools. Pass it as Agent(memory=...).")
+        return await proceed(prompt)
 
     async def on_model(
         self,
