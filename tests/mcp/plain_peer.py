@@ -21,6 +21,10 @@ def call(request_id, params):
         return held.append(request_id)
     if name == "refuse":
         return send(id=request_id, error={"code": -32602, "message": "not\x1b[2Jtoday"})
+    if text == "garble":
+        return send(id=request_id, result={"content": "not a list"})
+    if text == "hang":
+        quirks.append("silent")
     if name == "die":
         with open(text, "a") as file:
             file.write("ran\n")

@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from math import inf
 
 import psutil
 import pytest
@@ -131,6 +132,29 @@ async def test_a_server_that_comes_back_is_used_again(ctx, monkeypatch, tmp_path
             await tools["mcp__p__echo"].invoke(ctx)
 
 
+async def test_a_server_that_has_stopped_answering_is_replaced(manager, ctx, monkeypatch):
+    monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
+    (server,), (shared,) = manager._servers, manager._shared.values()
+    (link,) = server.links
+    await use(manager, ctx, "mcp__p__grow", text="hang")
+    server.timeout = 0.01
+    assert await manager.get_tools(ctx) == ()
+    assert link.alive  # It may only be busy, and a restart would lose its state.
+    await asyncio.wrap_future(manager._background.submit(shared.refresh, inf, {}))
+    assert not link.alive
+    server.timeout = 30
+    await until(lambda: manager.get_tools(ctx))
+    assert not manager.failures
+
+
+async def test_one_requests_bad_meta_does_not_break_the_shared_connection(ctx):
+    async with McpManager({"p": plain()}, meta=lambda ctx, _: {"owner": ctx.owner}) as manager:
+        before = await who(manager, ctx)
+        with pytest.raises(UsageError, match="meta must return"):
+            await who(manager, RequestContext(owner="\udc80"))
+        assert await who(manager, ctx) == before
+
+
 async def test_a_changed_list_shows_on_the_next_turn(manager):
     def last_tool(request):
         return ToolCall(request.tools[-1].name, {"text": "from the new tool"})
@@ -199,6 +223,8 @@ async def test_closing_fails_a_call_without_cancelling_its_caller(manager, ctx):
 async def test_errors_and_large_messages_come_through(manager, ctx):
     with pytest.raises(ToolError, match=r"answered with an error: not \[2Jtoday"):
         await use(manager, ctx, "mcp__p__refuse")
+    with pytest.raises(ToolError, match="not a tool's result; outcome unknown"):
+        await use(manager, ctx, "mcp__p__echo", text="garble")
     text = "é\u2028x" * 400_000
     assert await use(manager, ctx, "mcp__p__echo", text=text) == text
     assert (await who(manager, ctx))["meta"] is None

@@ -5,9 +5,11 @@ import json
 import socket
 import sys
 import threading
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import pytest
+from starlette.responses import JSONResponse
 
 from ringfence import Agent, RequestContext, ToolCall, ToolError
 from ringfence.errors import UsageError
@@ -140,9 +142,8 @@ async def test_a_list_changed_by_another_client_shows_even_after_notices_stop():
 
 
 async def test_a_2026_server_on_stdio():
-    async with McpManager(
-        {"p": {"command": sys.executable, "args": [HERE / "peer.py"]}}
-    ) as manager:
+    servers = {"p": {"command": sys.executable, "args": [HERE / "peer.py"]}}
+    async with McpManager(servers, connect_timeout=120) as manager:  # The SDK imports slowly.
         ctx = RequestContext()
         assert "2026" in await use(manager, ctx, "mcp__p__grow", name="new")
         assert (await manager.get_tools(ctx))[-1].name == "mcp__p__new"
@@ -168,6 +169,27 @@ async def test_a_forgotten_session_is_replaced_and_a_server_that_is_down_is_repo
     assert "ConnectError" in manager.failures["p"]
     assert "secret" not in manager.failures["p"]
     await manager.aclose()
+
+
+@pytest.mark.parametrize(
+    ("why", "renewed"),
+    [("No valid session ID provided", True), ("Server not initialized", True), ("Bad key", False)],
+)
+async def test_a_session_that_is_forgotten_with_a_400_is_replaced(why, renewed):
+    """The reference servers answer so after a restart, although the protocol asks for a 404."""
+    inner, seen, lost = sessions_only(McpServer(served.echo).http_app()), set(), set()
+    refusal = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": why}}
+
+    async def app(scope, receive, send):
+        if session := dict(scope.get("headers", ())).get(b"mcp-session-id"):
+            seen.add(session)
+        await (JSONResponse(refusal, 400) if session in lost else inner)(scope, receive, send)
+
+    with on_loopback(app) as url, McpManager({"p": {"url": url}}) as manager:
+        lost |= seen
+        with nullcontext() if renewed else pytest.raises(ToolError, match=why):
+            assert await use(manager, RequestContext(), "mcp__p__echo", text="x") == "x"
+    assert len(seen) == 1 + renewed
 
 
 async def test_one_calls_broken_stream_does_not_fail_anothers():

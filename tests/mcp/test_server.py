@@ -246,5 +246,5 @@ async def test_a_session_with_an_open_stream_is_not_idle():
         async with official_client(url, mode="legacy") as client:
             await swap(client, "a")
             (kept,) = app._app._clients._table.values()
-            await until(lambda: kept.expiry is None or kept.expiry.cancelled())
-            assert kept.users
+            await until(lambda: kept.users)
+            assert not kept.ctx.closed

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from pydantic import ValidationError
 
 from ringfence.errors import LimitError, ToolError
 from ringfence.mcp.config import ServerConfig
@@ -85,11 +86,15 @@ class Connection:
             if self.is_current(now):
                 return
             try:
-                self.listing = await self._ask(self._list, headers, repeatable=True)
-                self.server.failure = None
+                listing = await self._ask(self._list, headers, repeatable=True)
+                self.server.failure = None  # First: another thread may read between the two.
+                self.listing = listing
             except LimitError:
                 raise
             except Exception as error:
+                # Failing once, it may be busy. Twice, with no call to keep it busy, it is stuck.
+                if self.listing.failed and self._link and not self._link.users:
+                    self._link.close()
                 self.listing = Listing(perf_counter(), RETRY_SECONDS, failed=True)
                 self._report(describe(error))
 
@@ -116,6 +121,8 @@ class Connection:
             ) from error
         except MCPError as error:
             raise ToolError(f"{server} answered with an error: {describe(error)}.") from error
+        except ValidationError as error:
+            raise ToolError(f"{server}'s reply is not a tool's result; outcome unknown.") from error
 
     async def close(self) -> None:
         self._closed = True

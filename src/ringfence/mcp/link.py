@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
@@ -34,18 +35,19 @@ class Link:
 
     Attributes:
         alive: New calls may use it.
+        users: How many calls are using it.
         changed_at: When the tool list may last have changed.
         notifies: The server has undertaken to say when its tools change.
     """
 
     def __init__(self, config: ServerConfig, headers: Mapping[str, str], timeout: float) -> None:
         self.alive = True
+        self.users = 0
         self.changed_at = -inf
         self.notifies = self.modern = False
         self._config = config
         self._headers = headers
         self._timeout = timeout
-        self._users = 0
         self._client: Client | None = None
         self._problem = "it was closed"
         self._status = ""
@@ -63,15 +65,15 @@ class Link:
     @contextmanager
     def use(self, headers: Mapping[str, str]) -> Iterator[None]:
         """Send this task's messages with these headers, and keep the link open meanwhile."""
-        self._users += 1
+        self.users += 1
         token = _call_headers.set(headers)
         try:
             yield
         finally:
             _call_headers.reset(token)
-            self._users -= 1
+            self.users -= 1
             # One call's broken stream retires the link, but other owners' calls may still finish.
-            if not (self.alive or self._users):
+            if not (self.alive or self.users):
                 self.close()
 
     def close(self) -> None:
@@ -167,6 +169,13 @@ class Link:
         async def note(response: httpx2.Response) -> None:
             # The SDK's error leaves out the status, which is what tells a wrong key from a crash.
             self._status = f" (HTTP {response.status_code})" if response.is_error else ""
+            # The protocol says 404 for a forgotten session, but its own sample servers say 400.
+            if (
+                response.status_code == 400
+                and "mcp-session-id" in response.request.headers
+                and re.search(rb"(?i)session|not initialized", await response.aread())
+            ):
+                response.status_code = 404
 
         http = httpx2.AsyncClient(
             headers=config.headers,

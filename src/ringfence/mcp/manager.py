@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any, Self, TypeAlias
 
 from mcp import types
+from pydantic_core import to_json
 
 from ringfence.context import RequestContext, RequestVar, current_context
 from ringfence.context.budget import check_limit
@@ -188,7 +189,7 @@ class McpManager:
     def _tool(self, server: Server, remote: types.Tool) -> Tool:
         async def call(ctx: RequestContext, arguments: dict[str, Any]) -> str:
             headers = await self._headers_for(ctx, server)
-            meta = await _identity(self._meta, ctx, server) or None
+            meta = await self._meta_for(ctx, server)
             connection = self._connection(ctx, server)
             job = self._background.submit(connection.call, remote.name, arguments, headers, meta)
             return result_text(await asyncio.wrap_future(job))
@@ -210,6 +211,14 @@ class McpManager:
         headers = await _identity(self._headers if server.config.url else None, ctx, server)
         config.check_headers(headers)
         return headers
+
+    async def _meta_for(self, ctx: RequestContext, server: Server) -> dict[str, Any] | None:
+        meta = await _identity(self._meta, ctx, server)
+        try:
+            to_json(meta)  # What the SDK cannot write ends the connection, for every request.
+        except ValueError:
+            raise UsageError("meta must return JSON values, with text that is Unicode.") from None
+        return meta or None
 
 
 async def _identity(fn: Identity | None, ctx: RequestContext, server: Server) -> dict[str, Any]:
