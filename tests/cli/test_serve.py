@@ -49,6 +49,7 @@ def test_a_name_is_found_from_the_current_directory(project):
         ("served_package.app:box.server --auth served_package.app:box", "are for HTTP"),
         ("served_package.app:box.server --http localhost", "not an address"),
         ("served_package.app:box.server --http 99999", "not an address"),
+        ("served_package.app:box.server --http 0 --origin app.example", "https://app.example"),
         ("served_package.app:box.server --http 0.0.0.0:0", "pass --auth"),
         ("served_package.app:box.server --http [::]:0", "reach '::'"),
     ],

@@ -13,9 +13,9 @@ async def app(scope, receive, send):
     await send({"type": "http.response.body", "body": f"{scope.get(OWNER)}:".encode() + body})
 
 
-async def post(headers=(), *, content=b"", path="/", peer="127.0.0.1", **options):
+async def post(headers=(), *, content=b"", path="/", peer="127.0.0.1", outer=None, **options):
     """One request, handed to the guard in memory."""
-    transport = httpx.ASGITransport(Guard(app, **options), client=(peer, 1))
+    transport = httpx.ASGITransport(outer or Guard(app, **options), client=(peer, 1))
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost:8000") as client:
         return await client.post(path, headers=headers, content=content)
 
@@ -82,6 +82,19 @@ async def test_a_public_path_has_no_owner():
     options = {"authenticate": by_key, "public_paths": ["/card"]}
     assert (await post(path="/card", **options)).text == "None:"
     assert (await post(path="/card/x", **options)).status_code == 401
+    assert (await post({"Origin": "https://a.example"}, path="/card", **options)).status_code == 403
+
+
+async def test_a_request_with_no_host_is_refused():
+    async def hostless(scope, receive, send):
+        await Guard(app)({**scope, "headers": []}, receive, send)
+
+    assert (await post(outer=hostless)).status_code == 403
+
+
+async def test_an_inner_guard_names_the_owner_itself():
+    nested = Guard(Guard(app, authenticate=by_key))
+    assert (await post({"X-Key": "k"}, outer=nested)).text == "ada:"
 
 
 async def test_the_body_limit_counts_chunks():
@@ -122,7 +135,9 @@ def test_only_loopback_is_bound_without_authentication(host):
         check_address(host, None)
 
 
-@pytest.mark.parametrize("options", [{"authenticate": "key"}, {"origins": "https://a.example"}])
+@pytest.mark.parametrize(
+    "options", [{"authenticate": "key"}, {"origins": "https://a.example"}, {"origins": ["*"]}]
+)
 def test_bad_options(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         Guard(app, **options)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ringfence import RequestContext, tool
 
 print("noise while importing")
+os.write(1, b"noise from a native library, while importing\n")
 
 
 async def echo(text: str) -> str:

@@ -237,4 +237,4 @@ def test_output_stays_clean_and_ctrl_c_ends_it_with_input_still_open(tmp_path):
                 server.kill()
         assert texts(replies[1:]) == [(1, "read ''")]
         assert server.stdout.read() == b""
-        assert [line[:5] for line in server.stderr] == [b"noise"] * 5
+        assert [line[:5] for line in server.stderr] == [b"noise"] * 6

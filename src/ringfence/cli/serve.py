@@ -3,7 +3,8 @@
 import os
 import socket
 import sys
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -29,7 +30,7 @@ def load(spec: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        with redirect_stdout(sys.stderr):  # Standard output may be about to carry a protocol.
+        with _output_to_stderr():
             module = import_module(module_name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
@@ -45,6 +46,19 @@ def load(spec: str) -> Any:
     except AttributeError:
         names = ", ".join([each for each in vars(module) if not each.startswith("_")][-20:])
         raise wrong_call(f"{module_name} has no {name!r}. It has: {names or 'nothing'}.") from None
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Standard output may be about to carry a protocol. Native code writes to the descriptor."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def wrong_call(problem: object) -> click.UsageError:

@@ -44,6 +44,7 @@ def serve_mcp(
 
         found = load(target)
         server = found if isinstance(found, McpServer) else McpServer(found)
+        app = server.http_app(authenticate=authenticate, origins=origins)
     except (MissingExtraError, UsageError) as error:
         raise wrong_call(error) from None
     if address is None:
@@ -51,4 +52,4 @@ def serve_mcp(
             server.run_stdio()
     else:
         listener, url = listen(place[1] or "127.0.0.1", int(place[2]), authenticate)
-        run_app(server.http_app(authenticate=authenticate, origins=origins), listener, f"{url}/mcp")
+        run_app(app, listener, f"{url}/mcp")

@@ -72,6 +72,9 @@ class Guard:
         self._app = app
         self._authenticate = authenticate
         self._origins = frozenset(origin.lower().rstrip("/") for origin in origins)
+        for origin in self._origins:
+            if not _AUTHORITY.fullmatch(origin.partition("://")[2]):
+                raise UsageError(f"origins has {origin!r:.80}. Write each as https://app.example.")
         self._max_body = max_body
         self._public_paths = frozenset(public_paths)
 
