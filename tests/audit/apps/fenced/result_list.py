@@ -1,10 +1,12 @@
 """Each request has its own results, and takes its slot before it waits."""
 
+import asyncio
+
 from ringfence.assign import Assigner
 
 
 async def backend(ctx, target, agent):
-    """The application's call to its issue tracker goes here."""
+    await asyncio.sleep(0)  # Where the application would wait for its issue tracker.
 
 
 assigner = Assigner(backend, max_calls=1)

@@ -1,10 +1,9 @@
 """Runs are bounded in number and in age, and only their owner can read them."""
 
-from ringfence import Agent
-from ringfence.agent import RunRegistry
+from ringfence import Agent, RunRegistry
 
 agent = Agent()
-runs = RunRegistry(max_runs=1000, ttl=3600)
+runs = RunRegistry(max_runs=100, ttl=3600)
 
 
 def start(ctx, prompt):
