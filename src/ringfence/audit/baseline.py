@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from ringfence.audit.finding import Finding
 from ringfence.audit.report import relative
-from ringfence.audit.rules import Finding
 from ringfence.errors import UsageError
 
 VERSION = 1

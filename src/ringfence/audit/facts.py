@@ -6,16 +6,19 @@ import ast
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 # A dotted name, as its module would spell it. An import starts with its dots: "" if absolute.
 Ref = tuple[str, ...]
 ITEM = "[]"  # The step in a Ref for `x[key]` and `x.get(key)`.
+RESULT = "()"  # The step for a call with no arguments, which may be a getter.
 GLOBAL, SELF = "<global>", "<self>"  # First steps: the module; an instance of the class named next.
 
 Kind = Literal["module", "external", "class", "function", "alias", "object", "container", "value"]
-Op = Literal["read", "test", "limit", "call", "rebind", "reset", "count", "grow", "shrink", "edit"]
-READS = frozenset({"read", "test", "limit", "call"})
+# "suspend" is a `with` that has a `yield` in it.
+_Read = Literal["read", "test", "limit", "call", "return", "suspend"]
+Op = Literal[_Read, "rebind", "reset", "count", "grow", "shrink", "edit"]
+READS = frozenset(get_args(_Read))
 
 _CONTAINER = re.compile(
     r"list|set|sorted|deque|bytearray|Counter|ChainMap|fromkeys|copy|split"
@@ -37,8 +40,9 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, bounded, instance, mutable-default, object-default, weak. Functions:
-    # async, decorator. Classes: called-early (at module level), called-late. Folders: package.
+    # Variables: annotated, bounded, instance, mutable-default, object-default, weak.
+    # Functions: app-factory, async, decorator, handler, holds-token. Folders: package.
+    # Classes: called-early (at module level), called-late, singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:
@@ -48,6 +52,11 @@ class Symbol:
     @property
     def short(self) -> str:
         return self.name.rpartition(".")[2]
+
+    @property
+    def path(self) -> Ref:
+        """The steps from its module to it."""
+        return tuple(self.name[len(self.module.name) :].lstrip(".").split("."))
 
     @property
     def module(self) -> Symbol:
@@ -66,6 +75,7 @@ class Use:
     lock: int  # The line of the `with` that holds a lock here, or 0.
     from_caller: bool = False  # What it writes comes from an argument or an await.
     builds_table: bool = False  # What it writes is a new container.
+    maker: Ref = ()  # What it writes is the result of calling this.
     method: str = ""  # Such as "add", which changes only what is known to be a container.
 
 
@@ -80,6 +90,8 @@ def ref_of(node: ast.AST) -> Ref:
             return (base := ref_of(value)) and (*base, ITEM)
         case ast.Call(ast.Name("type"), [ast.Name(name)]):
             return (name, "__class__")
+        case ast.Call(function, [], []):
+            return (base := ref_of(function)) and (*base, RESULT)
     return ()
 
 
@@ -118,6 +130,6 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
             symbol.marks.add("weak" if "Weak" in maker[-1] else "bounded")
         if is_container(default := options.get("default")):
             symbol.marks.add("mutable-default")
-        elif isinstance(default, ast.Call):
+        elif isinstance(default, ast.Call | ast.Name):
             symbol.marks.add("object-default")
     return symbol

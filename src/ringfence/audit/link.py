@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ringfence.audit.facts import GLOBAL, ITEM, READS, SELF, Ref, Symbol, Use
+from ringfence.audit.facts import GLOBAL, ITEM, READS, RESULT, SELF, Ref, Symbol, Use
 
 # Subclasses of these, or of anything else that we cannot see, may copy annotated defaults for
 # each instance, as pydantic does.
-_PLAIN_BASES = re.compile(r"object|ABC|Generic|Protocol|\w*Exception|\w*Error")
+_PLAIN_BASES = re.compile(r"object|ABC|Generic|Protocol|\w*(Exception|Error|View|Handler)")
 
 
 class Program:
@@ -56,18 +56,23 @@ class Program:
 
     def link(self, uses: list[Use]) -> list[tuple[Use, Symbol]]:
         """Hand each use to its symbol, with `ref` cut down to the steps that go inside it."""
-        # A first pass finds which classes have only module-level instances, and the names that
-        # only a write defines.
+        # A first pass finds which classes have only shared instances, what getters return, and
+        # the names that only a write defines.
+        stored = [use for use in uses if use.maker and use.op == "rebind" and RESULT not in use.ref]
+        kept = {(use.scope, use.maker) for use in stored if use.ref[0] == GLOBAL}
         for use in uses:
             if use.op not in READS:
                 self._target(use)
+            elif use.op == "return":
+                use.scope.members[RESULT] = replace(use.scope.add(RESULT, "alias"), refs=[use.ref])
             elif use.op == "call" and (made := self.find(use.scope, use.ref)):
-                made.marks.add("called-early" if use.scope.kind == "module" else "called-late")
+                late = "singleton" if (use.scope, use.ref) in kept else "called-late"
+                made.marks.add("called-early" if use.scope.kind == "module" else late)
         self._found.clear()
         linked = []
         for use in uses:
             symbol, rest = self._target(use)
-            if symbol:
+            if symbol and RESULT not in rest:
                 use.ref = rest
                 symbol.uses.append(use)
                 linked.append((use, symbol))
@@ -97,7 +102,7 @@ class Program:
     def _target(self, use: Use) -> tuple[Symbol | None, Ref]:
         rebinds = use.op in ("rebind", "reset", "count")
         owner, rest = self._resolve(use.scope.module, use.ref, rebinds)
-        if not owner or not rest or use.op in READS:
+        if not owner or not rest or use.op in READS or RESULT in rest:
             return owner, rest
         # A write can make a name that nothing defines, such as `cls.instance`.
         if owner.kind == "external":
@@ -198,5 +203,6 @@ def is_shared(symbol: Symbol) -> bool:
     """Whether a process has one of these, and not one for each call or instance."""
     owner = symbol.parent or symbol
     if "instance" in symbol.marks:
-        return "called-early" in owner.marks and "called-late" not in owner.marks
+        made = owner.marks & {"called-early", "singleton"}
+        return bool(made) and "called-late" not in owner.marks
     return not (owner.kind == "class" and owner.parent and owner.parent.kind == "function")

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ringfence.audit.finding import Finding
 from ringfence.audit.link import Program
-from ringfence.audit.rules import Finding, findings
+from ringfence.audit.rules import findings
 from ringfence.audit.scan import Scanner
 from ringfence.audit.sources import parse, python_files
 

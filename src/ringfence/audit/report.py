@@ -10,8 +10,8 @@ from types import MappingProxyType
 from typing import Any
 from urllib.parse import quote
 
+from ringfence.audit.finding import RULES, SEVERITIES, Finding, Place
 from ringfence.audit.project import Audit
-from ringfence.audit.rules import RULES, SEVERITIES, Finding, Place
 
 _LEVELS = MappingProxyType({"high": "error", "medium": "warning", "low": "note"})
 _SHOWN = 3

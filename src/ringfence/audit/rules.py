@@ -2,63 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+from operator import attrgetter
 from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple
 
 from ringfence.audit.facts import ITEM, READS, Ref, Symbol, Use
+from ringfence.audit.finding import Finding, Place
 from ringfence.audit.link import Program, is_shared
-
-SEVERITIES = ("high", "medium", "low")
-
-
-class Rule(NamedTuple):
-    problem: str
-    fix: str
-
-
-# Within one severity, findings are ranked in this order.
-RULES = MappingProxyType(
-    {
-        "global-rebound": Rule(
-            "is rebound while the program runs, so one request can read another's value",
-            "Pass the value as an argument, or keep it in a RequestVar. A lock does not help.",
-        ),
-        "shared-container": Rule(
-            "is one object for the whole process, and is changed while the program runs",
-            "Give each request its own, with RequestVar(name, factory=...). If it is meant to be "
-            "shared, keep it behind a lock, in an object that the application passes in.",
-        ),
-        "check-then-await": Rule(
-            "is checked against a limit before an await and counted after it, so concurrent "
-            "callers all pass the check",
-            "Take the slot before the await, or use @tool(max_calls=...) or a semaphore.",
-        ),
-        "contextvar-default": Rule(
-            "has a mutable default, which is the same object in every context",
-            "Drop the default and set a new value in each request, or use "
-            "RequestVar(name, factory=...).",
-        ),
-        "token-across-yield": Rule(
-            "stays set across a yield, so the generator's consumer sees the value, and the reset "
-            "fails if another task closes the generator",
-            "Reset the variable before each yield, or pass the value as an argument.",
-        ),
-        "unlocked-cache": Rule(
-            "is built on first use or invalidated with no lock, so callers can build it twice, or "
-            "get it stale or built for someone else",
-            "Build it at start-up, or check, build and invalidate under one lock. For prompts, "
-            "use @cached_prompt.",
-        ),
-        "unbounded-registry": Rule(
-            "gains entries while the program runs and never loses any",
-            "Remove each entry when its request ends, or set a bound: RunRegistry for runs, "
-            "a locked LRU for the rest.",
-        ),
-    }
-)
 
 # Made for sharing, or already one per thread or per context.
 _SAFE_TYPE = re.compile(r"RequestVar|local|\w*Local\w*|\w*Proxy|\w*[lL]ogger|\w*Lock|\w*Queue")
@@ -69,38 +20,12 @@ _SETUP = re.compile(
     r"|set_default|set_global|for_tests?|for_testing)(_|$)"
 )
 _TOOLING = re.compile(r"cli|__main__|conftest|tests?|testing|test_\w+|\w+_test")
+_LOGGER = re.compile(r"(?i)_*log(ger)?|\w+_logger")
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
 _TABLE = re.compile(r"(map|table|cache|index|handlers|routes)$")
 _POOLING = ("append", "extend", "update")
+_BOUNDED = frozenset({"bounded", "weak"})
 _AT_IMPORT = ("__init_subclass__", "__set_name__")
-
-
-class Place(NamedTuple):
-    file: Path
-    line: int
-    function: str
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    severity: str
-    name: str
-    file: Path
-    line: int
-    writers: tuple[Place, ...]
-    readers: tuple[Place, ...]
-
-    @property
-    def message(self) -> str:
-        return f"{self.name} {RULES[self.rule].problem}."
-
-    @property
-    def rank(self) -> tuple[object, ...]:
-        """Sorts the likeliest leaks first. More functions that touch it means more ways to leak."""
-        reach = len({place.function for place in self.writers + self.readers})
-        order = SEVERITIES.index(self.severity), list(RULES).index(self.rule)
-        return *order, -reach, self.file, self.line, self.name
 
 
 def findings(program: Program, uses: list[Use], tokens: list[tuple[Use, Use]]) -> Iterator[Finding]:
@@ -117,8 +42,9 @@ def findings(program: Program, uses: list[Use], tokens: list[tuple[Use, Use]]) -
     for scope in by_scope:
         if "async" in scope.marks:
             yield from _limits(scope, by_scope)
-    for taken, reset in tokens:
-        name = f"{'.'.join(taken.ref)} in {taken.scope.name}"
+    held = [(use, use) for use, to in linked if use.op == "suspend" and "holds-token" in to.marks]
+    for taken, reset in tokens + held:
+        name = f"{'.'.join(taken.ref) or 'a with block'} in {taken.scope.name}"
         yield _finding("token-across-yield", "medium", name, taken, [taken, reset], [])
 
 
@@ -143,25 +69,31 @@ def _early(scope: Symbol, also: tuple[str, ...], depth: int = 3) -> bool:
     """Whether this code runs only while modules load, or inside the methods named in `also`."""
     if scope.kind != "function" or "decorator" in scope.marks or scope.short in also:
         return True
-    if "async" in scope.marks or not depth or not _calls(scope):
+    if scope.parent and scope.short in ("__new__", "__init__"):
+        made = scope.parent.marks & {"called-early", "called-late", "singleton"}
+        if made == {"called-early"} or _is_metaclass(scope.parent):
+            return True
+    if scope.marks & {"async", "handler"} or not depth or not _calls(scope):
         return False
     callers = {use.scope for use in scope.uses} - {scope}
     return all(_early(caller, also, depth - 1) for caller in callers)
 
 
-def _is_setup(function: Symbol) -> bool:
-    owner = function.parent or function
+def _is_metaclass(owner: Symbol) -> bool:
     bases = [ref[-1] for ref in owner.refs if ref and owner.kind == "class"]
-    if any(base == "type" or base.endswith("Meta") for base in bases):
+    return any(base == "type" or base.endswith("Meta") for base in bases)
+
+
+def _is_setup(function: Symbol) -> bool:
+    if _is_metaclass(function.parent or function):
         return function.short != "__call__"  # A metaclass's other methods make classes.
     in_tooling = any(map(_TOOLING.fullmatch, function.module.name.split(".")))
-    return in_tooling or bool(_SETUP.search(function.short))
+    return in_tooling or ("handler" not in function.marks and bool(_SETUP.search(function.short)))
 
 
-def _locked(use: Use) -> bool:
-    """Whether a lock is held here, or by every caller."""
-    calls = [] if use.lock else _calls(use.scope)
-    return bool(use.lock or (calls and all(call.lock for call in calls)))
+def _guarded(use: Use, guard: Callable[[Use], object]) -> bool:
+    """Whether something, such as a lock, holds here or at every call of this function."""
+    return bool(guard(use) or ((calls := _calls(use.scope)) and all(map(guard, calls))))
 
 
 def _split(symbol: Symbol) -> tuple[list[Use], list[Use]]:
@@ -184,9 +116,9 @@ def _default(program: Program, symbol: Symbol) -> Iterator[Finding]:
 
 def _state(program: Program, symbol: Symbol) -> Iterator[Finding]:
     writes, reads = _split(symbol)
-    if symbol.kind in ("object", "alias"):
-        writes = [use for use in writes if not use.method]
-    if not writes or re.fullmatch(r"(?i)_*log(ger)?|\w+_logger", symbol.short):
+    if symbol.kind in ("object", "alias"):  # Its `add` or `update` could be a database's.
+        writes = [use for use in writes if use.method in ("", "append", "extend", "setdefault")]
+    if not writes or (symbol.kind != "container" and _LOGGER.fullmatch(symbol.short)):
         return
     for each in (symbol, symbol.parent):
         names = program.type_names(each) if each and each.kind in ("object", "class") else ()
@@ -209,41 +141,45 @@ def _judge(
     for use in reads:
         if use.op == "test":
             tested.setdefault(use.scope, use.line)
-    lazy = [use for use in writes if tested.get(use.scope, use.line + 1) <= use.line]
+    lazy = [use for use in writes if _guarded(use, lambda u: tested.get(u.scope, inf) <= u.line)]
     drops = [u for u in writes if u.op in ("reset", "shrink") and (u.op == "shrink" or not u.ref)]
     builds = [use for use in lazy if use not in drops and use.op in ("rebind", "grow")]
-    unlocked = [use for use in writes if not _locked(use) and "fork" not in use.scope.short]
+    unlocked = [
+        u for u in writes if not _guarded(u, attrgetter("lock")) and "fork" not in u.scope.short
+    ]
     rebinds = [use for use in writes if not use.ref]
 
     if not is_shared(symbol):
         # Nothing shows that requests share this instance, but a table with an invalidator is
         # usually kept for long.
-        table = any(u.builds_table or _TABLE.search(symbol.short) for u in builds if not u.ref)
-        invalidated = {use.scope for use in drops if not use.ref} - {use.scope for use in builds}
+        builders = {use.scope for use in builds}
+        whole = [u for u in lazy if u.scope in builders and (not u.ref or u.method == "update")]
+        table = any(use.builds_table or _TABLE.search(symbol.short) for use in whole)
+        invalidated = {u.scope for u in drops if not u.ref or u.method == "clear"} - builders
         return ("unlocked-cache", "low", writes) if table and invalidated and unlocked else None
+    grows = [use for use in writes if use.op == "grow"]
+    # `runs[id].pop(field)` does not make `runs` any shorter.
+    keyed = any(use.ref == (ITEM,) for use in grows)
+    emptied = rebinds or any(not (keyed and use.ref[1:]) for use in drops)
+    endless = grows and symbol.kind != "object" and not (emptied or symbol.marks & _BOUNDED)
     if "instance" in symbol.marks and not unlocked:
-        return None
+        return ("unbounded-registry", "low", grows) if endless else None
     if leaks := [u for u in rebinds if u.from_caller and u.op == "rebind" and u not in builds]:
         return "global-rebound", "high", leaks
     fed = [use for use in unlocked if use.from_caller and use not in drops]
     # With no key of the request's own, whoever reads it gets everyone's entries.
     if pooled := [use for use in fed if use.method in _POOLING and use.ref == (ITEM,)]:
         return "shared-container", "high", pooled
-    grows = [use for use in writes if use.op == "grow"]
-    if (
-        grows
-        and not (drops or rebinds or symbol.marks & {"bounded", "weak"})
-        and symbol.kind != "object"
-    ):
+    if endless:
         added = [use for use in grows if use.from_caller]
         if not all(use in builds and not use.method for use in added):
             return "unbounded-registry", "medium", added
-    if builds and all(use.scope in tested or use in drops for use in writes):
+    if builds and all(use.scope in tested or use in lazy or use in drops for use in writes):
         first_wins = [use for use in builds if not use.ref and use.from_caller]
         if first_wins and "instance" not in symbol.marks:  # There, `self` is not the caller's.
             return "unlocked-cache" if unlocked else "global-rebound", "high", first_wins
         if not unlocked:
-            return ("unbounded-registry", "low", grows) if grows and not drops else None
+            return ("unbounded-registry", "low", grows) if endless else None
         return "unlocked-cache", "medium", builds
     if len(rebinds) == len(writes):
         counts = [use for use in unlocked if use.op != "reset"]

@@ -20,6 +20,8 @@ from ringfence.audit.facts import (
 )
 
 LOCK = re.compile(r"(?<![bBcC])lock|Lock|LOCK(?<![BC]LOCK)|(?i:mutex|cond(ition)?$|synchroniz)")
+_ROUTE = re.compile(r"\.(route|get|post|put|websocket)\b")
+_HANDLER = re.compile(rf"{_ROUTE.pattern}|\b(api_view|on_message|tool|\w*task)\b")
 _FUNCTION_NAMES = frozenset({"f", "fn", "func", "function", "cls", "klass", "handler"})
 
 
@@ -34,6 +36,7 @@ class _Frame:
     bound: Counter[str] = field(default_factory=Counter)
     declared: dict[str, bool] = field(default_factory=dict)  # True: global. False: nonlocal.
     aliases: dict[str, Ref] = field(default_factory=dict)
+    assigned: dict[str, ast.expr] = field(default_factory=dict)  # Each variable's first value.
     imported: set[str] = field(default_factory=set)
     made_from: dict[str, list[Use]] = field(default_factory=dict)
     tokens: dict[Ref, tuple[Use, int]] = field(default_factory=dict)
@@ -73,6 +76,8 @@ class Scopes(ast.NodeVisitor):
         if owner.kind == "function":
             frame.bound[name] += 1
             frame.imported.update([name] if ref else [])
+            if value:
+                frame.assigned.setdefault(name, value)
             if ref := ref or (ref_of(value) if value else ()):
                 frame.aliases[name] = ref
         elif name not in owner.members or owner.members[name].kind == "value":
@@ -84,6 +89,14 @@ class Scopes(ast.NodeVisitor):
         self.frame.declared.update(dict.fromkeys(node.names, isinstance(node, ast.Global)))
 
     visit_Nonlocal = visit_Global
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler | ast.MatchAs | ast.MatchStar) -> None:
+        if node.name:
+            self.frame.bound[node.name] += 1
+            self.frame.from_caller.add(node.name)
+        self.generic_visit(node)
+
+    visit_MatchAs = visit_MatchStar = visit_ExceptHandler
 
     def visit_Import(self, node: ast.Import) -> None:
         for each in node.names:
@@ -123,22 +136,30 @@ class Scopes(ast.NodeVisitor):
         frame.bound.update(names)
         frame.from_caller.update(name for name in names if name != "cls")
         frame.lock = node.lineno if _held(node.name, frame.decorators) else 0
-        path = symbol.name[len(symbol.module.name) :].lstrip(".").split(".")
         if owner.kind == "class" and names and "staticmethod" not in frame.decorators:
             on_class = "classmethod" in frame.decorators or names[0] == "cls"
-            frame.aliases[names[0]] = (GLOBAL if on_class else SELF, *path[:-1])
+            frame.aliases[names[0]] = (GLOBAL if on_class else SELF, *owner.path)
             self.instance = None if on_class else (names[0], owner)
         for parameter, default in _defaults(node.args):
             if is_container(default):
                 symbol.members[parameter.arg] = define(symbol, parameter.arg, default, node.lineno)
-                frame.aliases[parameter.arg] = (GLOBAL, *path, parameter.arg)
+                frame.aliases[parameter.arg] = (GLOBAL, *symbol.path, parameter.arg)
         if isinstance(node, ast.AsyncFunctionDef):
             symbol.marks.add("async")
+        if _HANDLER.search(frame.decorators):
+            symbol.marks.add("handler")
+        if _ROUTE.search(frame.decorators):
+            owner.marks.add("app-factory")
+        self.walk(node.body, "read")
         match node.body[-1]:
             case ast.Return(ast.Name(name)) if name in names and name != "self":
                 if name in _FUNCTION_NAMES or (owner.kind == "function" and names == [name]):
                     symbol.marks.add("decorator")
-        self.walk(node.body, "read")
+            case ast.Return(ast.Name(name)) if name in symbol.members:  # It returns a wrapper.
+                if len(names) == 1 and names[0] in _FUNCTION_NAMES:
+                    symbol.marks.add("decorator")
+            case ast.Return(ast.Name() | ast.Attribute() as value):
+                self.note(ref_of(value), "return", value.lineno)
         self.leave(outer)
         self.instance = instance
 
@@ -154,7 +175,14 @@ class Scopes(ast.NodeVisitor):
 
     def leave(self, outer: _Frame) -> None:
         """Drop the uses of the function's own variables, which are known only at its end."""
-        frame, self.frame = self.frame, outer
+        frame, self.frame, symbol = self.frame, outer, self.frame.symbol
+        if "app-factory" in symbol.marks:  # Its routes share its variables, as they would globals.
+            for name, value in frame.assigned.items():
+                if name not in frame.declared and not isinstance(value, ast.Name | ast.Attribute):
+                    symbol.members.setdefault(name, define(symbol, name, value, value.lineno))
+                    for use in frame.uses:
+                        if use.ref[0] == name and use.scope is not symbol:
+                            use.ref = (GLOBAL, *symbol.path, *use.ref)
         for use in frame.uses:
             for _ in range(3):  # An alias may be made from an alias.
                 root = use.ref[0]

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import click
 
+from ringfence.audit.finding import SEVERITIES
 from ringfence.cli.terminal import printable
 from ringfence.errors import UsageError
-
-_SEVERITIES = ("high", "medium", "low")
 
 
 @click.command()
@@ -29,7 +28,7 @@ _SEVERITIES = ("high", "medium", "low")
 )
 @click.option(
     "--min-severity",
-    type=click.Choice(_SEVERITIES),
+    type=click.Choice(SEVERITIES),
     default="low",
     show_default=True,
     help="Leave out less serious findings.",
@@ -67,7 +66,7 @@ def audit(
         result = project.audit(paths)
         if not result.files and not result.unread:
             raise UsageError("No Python files were found. Name a file, or a folder that has some.")
-        wanted = _SEVERITIES[: _SEVERITIES.index(min_severity) + 1]
+        wanted = SEVERITIES[: SEVERITIES.index(min_severity) + 1]
         found = [finding for finding in result.findings if finding.severity in wanted]
         if write_baseline:
             baselines.write(write_baseline, found)
