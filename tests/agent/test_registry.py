@@ -17,6 +17,7 @@ from ringfence import (
     RunRegistry,
     ToolCall,
 )
+from ringfence.agent import handle
 from ringfence.agent import registry as module
 from ringfence.errors import (
     ConflictError,
@@ -70,7 +71,7 @@ async def test_a_run_outlives_its_caller_and_its_readers(ada):
     for leaver in leavers:
         leaver.cancel()
     await asyncio.wait(leavers)
-    assert (run.done, run.ended_at, run._waiters) == (False, None, set())
+    assert (run.done, run._waiters) == (False, set())
     gated.go.set()
     result = await runs.get(ada, run.id).result()
     assert (result.output, result.messages[2].content, run.done) == ("bye", "ada d1", True)
@@ -267,7 +268,8 @@ def test_two_threads_cannot_both_take_the_last_place(ada):
 
 
 async def test_an_event_published_as_a_reader_begins_to_wait_wakes_it(ada):
-    run = module.RunHandle(ada, 10)
+    run = module.RunHandle()
+    run._open(ada, 10)
     publisher = threading.Thread(target=run._publish, args=(module.Event(1, "text"),))
 
     class Slow(set):
@@ -304,12 +306,19 @@ def no_thread(self):
     raise RuntimeError("can't start new thread")
 
 
-def test_a_start_that_fails_takes_no_place(ada, monkeypatch):
+def no_loop():
+    raise OSError(24, "Too many open files")
+
+
+@pytest.mark.parametrize(
+    "fault", [(threading.Thread, "start", no_thread), (asyncio, "new_event_loop", no_loop)]
+)
+def test_a_start_that_fails_takes_no_place(ada, monkeypatch, fault):
     runs = RunRegistry(max_runs=1)
     with pytest.raises(UsageError):
         runs.start(QUICK, 7, ctx=ada)
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", no_thread)
+        patch.setattr(*fault)
         with pytest.raises(LimitError, match="thread"):
             runs.start(QUICK, "hi", ctx=ada)
     assert asyncio.run(runs.start(QUICK, "hi", ctx=ada).result()).output == "hello"
@@ -317,6 +326,8 @@ def test_a_start_that_fails_takes_no_place(ada, monkeypatch):
 
 async def test_closing_waits_for_the_grace_then_cancels(ada):
     runs = RunRegistry()
+    with pytest.raises(UsageError, match="grace"):
+        await runs.aclose(grace="5")
     quick = runs.start(QUICK, "hi", ctx=ada)
     await runs.aclose(grace=60)
     assert (await quick.result()).output == "hello"
@@ -351,7 +362,7 @@ async def test_shared_state_is_touched_only_under_its_lock(ada, monkeypatch):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(run.result(), 0.01)
     with monkeypatch.context() as patch:
-        patch.setattr(module, "running_loop", lambda: None)
+        patch.setattr(handle, "running_loop", lambda: None)
         patch.setattr(threading.Thread, "start", no_thread)
         with pytest.raises(LimitError):
             runs.start(QUICK, "hi", ctx=ada)

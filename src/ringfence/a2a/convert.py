@@ -100,7 +100,7 @@ async def ended(run: RunHandle[Any], opening: Opening) -> Task:
         else:
             why = f"The agent stopped short ({result.stop_reason})."
     task.status.CopyFrom(TaskStatus(state=state, message=_said(task, why) if why else None))
-    task.status.timestamp.FromMicroseconds(int((run.ended_at or 0) * 1e6))
+    task.status.timestamp.FromMicroseconds(int(run._ended_at * 1e6))
     return task
 
 

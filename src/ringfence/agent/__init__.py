@@ -2,8 +2,9 @@
 
 from ringfence.agent.agent import Agent
 from ringfence.agent.conversation import Conversation
+from ringfence.agent.handle import RunHandle
 from ringfence.agent.hooks import Hook
-from ringfence.agent.registry import RunHandle, RunRegistry
+from ringfence.agent.registry import RunRegistry
 from ringfence.agent.results import Event, RunResult
 from ringfence.agent.stream import Stream
 
