@@ -243,6 +243,13 @@ async def test_long_instructions_leave_half_and_the_latest_prompt_is_never_cut(s
     assert (await shown(memory, ada, history)).messages == (history[-1],)
 
 
+async def test_a_token_count_may_be_a_fraction(store, ada):
+    model = Watched([ToolCall("echo", {"text": "long ", "times": 999}), "End."])
+    memory = TieredMemory(store, hot_tokens=400, count_tokens=lambda text: len(text) / 3.5)
+    await Agent(tools=[echo], model=model, memory=memory).run("Go.", ctx=ada)
+    assert tokens(model.requests[-1]) < 400
+
+
 async def test_a_result_shorter_than_its_note_stays(store, ada):
     calls = [ToolCall("echo", {"text": "short"})] * 10
     model = Watched([calls, "End."])

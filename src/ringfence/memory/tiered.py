@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import ceil
 from threading import Lock
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -68,7 +69,7 @@ class TieredMemory(Hook):
         warm_entries: int = 500,
         cold_entries: int = 100_000,
         max_chars: int = 64_000_000,
-        count_tokens: Callable[[str], int] = estimate_tokens,
+        count_tokens: Callable[[str], float] = estimate_tokens,
     ) -> None:
         if not isinstance(store, Store):
             raise UsageError("TieredMemory takes a store. Make one with open_store('memory:').")
@@ -80,7 +81,7 @@ class TieredMemory(Hook):
         check_limit("max_chars", max_chars or 0, least=1)
         self._store = store
         self._limits = (hot_tokens, warm_entries, cold_entries)
-        self._cutter = Cutter(hot_tokens, count_tokens)
+        self._cutter = Cutter(hot_tokens, lambda text: ceil(count_tokens(text)))
         self._tools = (Tool(self._recall, name="recall"),)
         self._lock = Lock()  # For these two tables. No other lock is taken while it is held.
         self._recent: LRUCache[object, Shelf | _Bookmark] = LRUCache(max_chars, lambda v: v.weight)
