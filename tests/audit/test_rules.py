@@ -1,5 +1,6 @@
 """What is a finding, and what is not. The cases are in cases.txt."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def test_a_finding_names_its_writers_and_readers_in_every_file(tmp_path):
     assert (finding.file, finding.line) == (tmp_path / "state.py", 2)
     assert finding.writers == ((tmp_path / "writer.py", 3, "writer.add"),)
     assert finding.readers == ((tmp_path / "reader.py", 3, "reader.View.get"),)
+
+
+def test_the_garbage_collector_runs_again_afterwards(tmp_path):
+    audit([tmp_path])
+    assert gc.isenabled()
 
 
 def test_a_long_chain_of_imports_is_survived(tmp_path):

@@ -1,6 +1,8 @@
 """Audits some paths, from files to ranked findings."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +38,19 @@ class Audit:
         self.unread.append(Unread(file, line, reason))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Trees hold no cycles and the rest is kept, so collections only add a fifth to the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def audit(paths: Iterable[Path]) -> Audit:
     result, program = Audit(), Program()
     uses, tokens, ignores = [], [], {}
