@@ -81,6 +81,13 @@ auth_option = click.option(
     callback=_load_auth,
     help="Takes a request's headers, and returns its owner, or None to refuse it.",
 )
+origin_option = click.option(
+    "--origin",
+    "origins",
+    metavar="URL",
+    multiple=True,
+    help="Accept requests with this Origin, besides loopback ones. It can be repeated.",
+)
 
 
 def listen(host: str, port: int, authenticate: Any) -> tuple[socket.socket, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.serve import auth_option, listen, load, run_app, wrong_call
+from ringfence.cli.serve import auth_option, listen, load, origin_option, run_app, wrong_call
 from ringfence.cli.terminal import printable
 from ringfence.errors import RingfenceError, StoreError
 
@@ -15,13 +15,7 @@ from ringfence.errors import RingfenceError, StoreError
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs --auth.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @auth_option
-@click.option(
-    "--origin",
-    "origins",
-    metavar="URL",
-    multiple=True,
-    help="Accept requests with this Origin, besides loopback ones. It can be repeated.",
-)
+@origin_option
 @click.option("--facade", metavar="MODULE:NAME", help="An A2aLocalFacade to serve too.")
 @click.option("--store", "store_url", metavar="URL", help="Keep conversations in this store.")
 @click.option("--url", help="The address for the agent card, when it is behind a proxy.")

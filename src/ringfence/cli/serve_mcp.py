@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.serve import auth_option, listen, load, run_app, wrong_call
+from ringfence.cli.serve import auth_option, listen, load, origin_option, run_app, wrong_call
 from ringfence.errors import MissingExtraError, UsageError
 
 
@@ -19,13 +19,7 @@ from ringfence.errors import MissingExtraError, UsageError
     help="Serve streamable HTTP at /mcp, in place of stdio. HOST is 127.0.0.1 by default.",
 )
 @auth_option
-@click.option(
-    "--origin",
-    "origins",
-    metavar="URL",
-    multiple=True,
-    help="Accept requests with this Origin, besides loopback ones. It can be repeated.",
-)
+@origin_option
 def serve_mcp(
     target: str, address: str | None, authenticate: Any, origins: tuple[str, ...]
 ) -> None:
