@@ -1,8 +1,10 @@
 import difflib
+from unittest.mock import patch
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ringfence.cli import diffs
 from ringfence.cli.diffs import Matcher, unified
 
 
@@ -18,9 +20,18 @@ def test_the_edit_is_right_and_no_longer_than_difflibs(old, new):
     assert Matcher(old, new).ratio() >= theirs.ratio()
 
 
-def test_a_very_large_edit_is_still_right():
-    old, new = [f"a{n}" for n in range(700)], [f"b{n}" for n in range(700)]
-    assert rebuilt([*old, "same"], ["same", *new]) == ["same", *new]
+@given(st.lists(st.sampled_from("aabcdefgh")), st.lists(st.sampled_from("aabcdefgh")))
+def test_an_edit_too_large_for_one_search_is_still_right(old, new):
+    with patch.object(diffs, "_MAX_DISTANCE", 3):
+        assert rebuilt(old, new) == new
+
+
+def test_a_large_edit_keeps_what_it_can_without_difflibs_slow_search(monkeypatch):
+    monkeypatch.setattr(diffs, "_MAX_DISTANCE", 5)
+    monkeypatch.delattr(difflib.SequenceMatcher, "find_longest_match")
+    blocks = Matcher("1,a,a2,b,b3,,", "1;a;a2;b;b3,,").get_matching_blocks()
+    assert [(x, size) for x, _, size in blocks[:-1]] == [(0, 1), (2, 1), (4, 2), (7, 1), (9, 4)]
+    assert Matcher("aaxxxxbb", "aayyyybb").get_matching_blocks()[:2] == [(0, 0, 2), (6, 6, 2)]
 
 
 def test_distant_edits_among_repeated_lines_stay_small():

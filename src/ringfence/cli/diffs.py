@@ -1,47 +1,85 @@
 """What differs between two texts, quickly even when they are long and repeat themselves."""
 
 import re
-from collections.abc import Sequence
+from bisect import bisect
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
+from itertools import pairwise, takewhile
 
 _MAX_DISTANCE = 1000
+_Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
 
 
 class Matcher(SequenceMatcher[str]):
-    """Finds a shortest edit by Myers's method, where difflib's own search can take minutes.
-
-    The time grows with the square of the edit's size, so a very large edit is left to difflib.
-    """
+    """difflib's reports, without its search, which can take minutes on a table."""
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
         self.a, self.b, self.opcodes = old, new, None
 
     def get_matching_blocks(self) -> list[Match]:
         old, new = self.a, self.b
-        # For each diagonal (x - y): how far a path gets, and its equal runs as a linked list.
-        reach: dict[int, tuple[int, _Runs]] = {1: (0, None)}
-        for distance in range(_MAX_DISTANCE):
-            for k in range(-distance, distance + 1, 2):
-                if k == -distance or (k != distance and reach[k - 1][0] < reach[k + 1][0]):
-                    start, runs = reach[k + 1]
-                else:
-                    start, runs = reach[k - 1][0] + 1, reach[k - 1][1]
-                x, end = start, min(len(old), len(new) + k)
-                while x < end and old[x] == new[x - k]:
-                    x += 1
-                if x > start:
-                    runs = (Match(start, start - k, x - start), runs)
-                if x >= len(old) and x - k >= len(new):
-                    blocks = [Match(len(old), len(new), 0)]
-                    while runs:
-                        blocks.append(runs[0])
-                        runs = runs[1]
-                    return blocks[::-1]
-                reach[k] = (x, runs)
-        return SequenceMatcher(None, old, new).get_matching_blocks()
+        blocks: list[Match] = []
+        for x, y, size in _shortest(old, new) or _in_parts(old, new):
+            if blocks and x - blocks[-1].a == y - blocks[-1].b == blocks[-1].size:
+                x, y, before = blocks.pop()  # They touch.
+                size += before
+            if size:
+                blocks.append(Match(x, y, size))
+        return [*blocks, Match(len(old), len(new), 0)]
 
 
-_Runs = tuple[Match, "_Runs"] | None
+def _shortest(old: Sequence[str], new: Sequence[str]) -> list[Match]:
+    """Myers's method. Its time is the square of the edit's size, so a large one gives nothing."""
+    # For each diagonal (x - y): how far a path gets, and its equal runs.
+    reach: dict[int, tuple[int, _Runs]] = {1: (0, (Match(0, 0, 0), None))}
+    for distance in range(_MAX_DISTANCE):
+        for k in range(-distance, distance + 1, 2):
+            if k == -distance or (k != distance and reach[k - 1][0] < reach[k + 1][0]):
+                start, runs = reach[k + 1]
+            else:
+                start, runs = reach[k - 1][0] + 1, reach[k - 1][1]
+            x, end = start, min(len(old), len(new) + k)
+            while x < end and old[x] == new[x - k]:
+                x += 1
+            if x > start:
+                runs = (Match(start, start - k, x - start), runs)
+            if x >= len(old) and x - k >= len(new):
+                return _listed(runs)
+            reach[k] = (x, runs)
+    return []
+
+
+def _in_parts(old: Sequence[str], new: Sequence[str]) -> Iterator[Match]:
+    """Cut both at the longest series of items that each has once, as a patience diff does."""
+    ours, theirs = Counter(old), Counter(new)
+    places = {item: y for y, item in enumerate(new) if ours[item] == theirs[item] == 1}
+    # For each length: the series that ends earliest in `new`, and where.
+    series: list[_Runs] = [(Match(0, 0, 0), None)]
+    ends: list[int] = []
+    for x, item in enumerate(old):
+        if (y := places.get(item)) is not None:
+            at = bisect(ends, y)
+            ends[at : at + 1], series[at + 1 : at + 2] = [y], [(Match(x, y, 1), series[at])]
+    for (x, y, _), (i, k, _) in pairwise([*_listed(series[-1]), Match(len(old), len(new), 0)]):
+        parts = old[x:i], new[y:k]
+        for run in _shortest(*parts) or _margins(*parts):
+            yield Match(x + run.a, y + run.b, run.size)
+
+
+def _margins(old: Sequence[str], new: Sequence[str]) -> list[Match]:
+    """The common start and end."""
+    head = sum(takewhile(bool, map(str.__eq__, old, new)))
+    tail = sum(takewhile(bool, map(str.__eq__, reversed(old[head:]), reversed(new[head:]))))
+    return [Match(0, 0, head), Match(len(old) - tail, len(new) - tail, tail)]
+
+
+def _listed(runs: _Runs) -> list[Match]:
+    found = []
+    while runs:
+        run, runs = runs
+        found.append(run)
+    return found[::-1]
 
 
 def lines(text: str) -> list[str]:
