@@ -109,6 +109,7 @@ def test_a_read_only_folder_is_named(note, monkeypatch):
 
 
 def test_the_size_limit(note):
+    note.write_bytes(b"text\n" * 20_000)
     os.truncate(note, files.MAX_BYTES)
     assert len(files.read(note)) == 16 << 20
     os.truncate(note, files.MAX_BYTES + 1)

@@ -146,6 +146,35 @@ def test_an_unchanged_file_is_not_touched(model_server, make):
     assert path.stat().st_mtime == 1
 
 
+@pytest.mark.parametrize(
+    ("before", "call", "after"),
+    [
+        (b"", ("update_document", {"content": "new\n"}), b"new\n"),
+        (b"", ("edit_document", {"find": "", "replace": "new\n"}), b"new\n"),
+        (b"teh\r\n", ("update_document", {"content": "the\n\n"}), b"the\r\n"),
+        (b"teh\n\n", ("update_document", {"content": "the"}), b"the\n\n"),
+        (b"a\n\n\n", ("update_document", {"content": "a\n"}), b"a\n"),
+        (b"a\nb\n", ("edit_document", {"find": "b", "replace": ""}), b"a\n\n"),
+    ],
+)
+def test_empty_files_and_last_lines(model_server, make, before, call, after):
+    path = make("a.md", data=before)
+    model_server.play(calling(call))
+    invoke(model_server, path, "--write")
+    assert path.read_bytes() == after
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_long_file_is_rewritten_only_after_its_pages_arrive(model_server, make, waits):
+    path = make("a.md", data=(before := b"text\r\n" * 2500 + b"teh\r\n"))
+    read = ("read_document", {"page": 2})
+    update = ("update_document", {"content": "text\n" * 2500 + "the"})
+    turns = [[read], [update]] if waits else [[read, update]]
+    model_server.play(*(Turn(calls=calls) for calls in turns), Turn("Done."))
+    assert bool(outcomes(model_server, path, "--write")["a.md"]["notes"]) != waits
+    assert path.read_bytes() == (before.replace(b"teh", b"the") if waits else before)
+
+
 def test_a_symbolic_link_stays_one(model_server, make):
     path = make("elsewhere/a.md")
     os.symlink(path, "link.md")
@@ -163,9 +192,10 @@ def test_a_read_only_file_is_refused_before_the_model_is_asked(model_server, mak
 def test_what_is_not_text_in_a_folder_is_only_skipped(model_server, make):
     make("a.md")
     make("b.png", data=b"\x89PNG\0\0")
+    os.truncate(make("film.mp4"), files.MAX_BYTES + 1)
     os.mkfifo("pipe")
     result = invoke(model_server, ".")
-    assert (result.exit_code, "1 changed, 2 skipped" in result.stdout) == (0, True)
+    assert (result.exit_code, "1 changed, 3 skipped" in result.stdout) == (0, True)
     assert invoke(model_server, "pipe").exit_code == invoke(model_server, "*.txt").exit_code == 1
 
 

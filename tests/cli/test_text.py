@@ -57,6 +57,11 @@ def test_every_form_reads_the_same_and_is_kept(mark, codec, end):
         # Excel's rows end in CRLF, and the lines inside its cells in LF.
         (b'1,"a\nb\nc"\r\n', 'c"\n', 'c"\n2,d\n', b'1,"a\nb\nc"\r\n2,d\r\n'),
         (b'1,"a\nb"\r\n', "a\n", "a\nmore\n", b'1,"a\nmore\nb"\r\n'),
+        (b'1,"a\nb"\r\n2,c\r\n', '1,"a\nb"\n2,c', '2,c\n1,"a\nb"', b'2,c\r\n1,"a\nb"\r\n'),
+        (b'"a\nb"\r\n2,c\r\n', "c", '"c\nd"', b'"a\nb"\r\n2,"c\nd"\r\n'),
+        (b'"a\nb"\r\n2,c\r\n', "c", 'c"', b'"a\nb"\r\n2,c"\r\n'),
+        (b'"a\nb"\r\nc\rd\r\n', "c", "C", b'"a\nb"\r\nC\rd\r\n'),
+        (b'"a"\r\nb\r\n', "a", "a\nc", b'"a\r\nc"\r\nb\r\n'),
         (b"a\rb\n\nc\n", "b\n", "", b"a\r\r\nc\n"),
         (b"a\x0cb\xe2\x80\xa8c\r\n\x1a", "c", "C", b"a\x0cb\xe2\x80\xa8C\r\n\x1a"),
         # The last line ends as it did, unless that is all that was asked for.
@@ -68,6 +73,8 @@ def test_every_form_reads_the_same_and_is_kept(mark, codec, end):
         (b"teh \x81 caf\xe9\n", "teh", "the", b"the \x81 caf\xe9\n"),
         (b"\xc3\xa9\xc3\xa9 teh \xff teh\n", "teh", "the", b"\xc3\xa9\xc3\xa9 the \xff the\n"),
         (b"id,name\n1,teh padded name\0\n", "teh", "the", b"id,name\n1,the padded name\0\n"),
+        (b"1,teh caf\xe9 au lait\0\n22\n", "teh", "the", b"1,the caf\xe9 au lait\0\n22\n"),
+        (b"1,teh fixed-width name\0\n" * 2, "teh", "the", b"1,the fixed-width name\0\n" * 2),
         (b"\xff\xfea\0\x00\xd8 \0", "a", "b", b"\xff\xfeb\0\x00\xd8 \0"),
     ],
 )
@@ -81,6 +88,9 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp1251", "имя;город\nИван Петров;Москва\nМария Иванова;Новосибирск\n"),  # noqa: RUF001
         ("cp932", "名前,住所\n山田太郎,東京都の新宿区です\nさくら,これはテストです\n"),
         ("gb18030", "姓名,城市\n张三,我们在北京的公司工作\n李四,这是一个中文的测试文件\n"),
+        ("cp932", "id,name\n1,山田\n2,佐藤\n"),
+        ("cp949", "id,name\n1,김철수\n2,이영희\n"),
+        ("cp1252", "# Café\n————————\nPrice: €€€€\n"),
         ("cp1252", "größer, ação, «élève», naïve…\n"),
     ],
 )
@@ -89,10 +99,21 @@ def test_a_legacy_encoding_is_guessed_and_marked_so(codec, text):
     assert (found.plain, found.guessed) == (text, True)
 
 
+@pytest.mark.parametrize("named", [None, "cp932"])
+def test_a_character_with_two_codes_keeps_the_files_own(named):
+    def saved(text):  # As Windows saves this surname, where Python would not.
+        return text.encode("cp932").replace(b"\xee\xe0", b"\xfb\xfc")
+
+    text = "名前,住所\r\n髙橋,東京都の新宿区です\r\n"
+    assert edited(saved(text), "東京都", "髙島", named) == saved(text.replace("東京都", "髙島"))
+
+
 def test_a_named_encoding_is_for_files_that_are_not_unicode():
     assert decode("Łódź".encode("cp1250"), "cp1250").plain == "Łódź"
     assert decode("Łódź".encode(), "cp1250").plain == "Łódź"
     assert decode("Łódź".encode("utf-16"), "cp1250").plain == "Łódź"
+    assert decode("谢伟张".encode("gbk"), "gbk").plain == "谢伟张"  # Most of it is valid UTF-8.
+    assert decode(b"Lodz", "utf-8-sig").plain == "Lodz"
     assert edited(b"Lodz", "Lodz", "Łódź", "cp1250") == "Łódź".encode("cp1250")
 
 
@@ -111,9 +132,13 @@ def test_an_edit_that_the_file_cannot_hold_is_refused(data, replace, encoding, s
         edited(data, "x", replace, encoding)
 
 
-def test_a_cut_utf16_file_is_refused():
-    with pytest.raises(UsageError, match="not valid utf-16-le"):
-        decode(b"\xff\xfea\0b")
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [(b"\xff\xfea\0b", None), (b"ab", "utf-16"), (b"\xfb\xfc\xee\xe0", "cp932")],
+)
+def test_a_file_that_could_not_be_written_back_is_refused(data, named):
+    with pytest.raises(UsageError, match="not valid"):
+        decode(data, named)
 
 
 def archive():
@@ -136,8 +161,9 @@ def archive():
         gzip.compress(b"text", mtime=0),
         random.Random(0).randbytes(4000),
         archive(),
+        b"%PDF-1.3\n%\x93\x8c\x8b\x9e\n1 0 obj\n",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_binary_data_is_not_text(data):
     with pytest.raises(NotTextError, match="binary"):

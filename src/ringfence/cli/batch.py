@@ -135,7 +135,7 @@ class Batch:
         job.encoding = text.encoding
         if text.guessed:
             job.notes.append(f"Read as {text.encoding}. If that is wrong, pass --encoding.")
-        edited = None if self._stopped else await self._converse(job, text.plain)
+        edited = None if self._stopped else await self._converse(job, text)
         if edited is not None:
             job.doing = "writing" if self._write else "comparing"
             await asyncio.to_thread(self._save, job, path, data, text, edited)
@@ -147,9 +147,9 @@ class Batch:
             files.check_writable(path)  # Now, before the model is paid.
         return data, text
 
-    async def _converse(self, job: Job, content: str) -> str | None:
+    async def _converse(self, job: Job, text: Text) -> str | None:
         """The text as the loop left it, unless the loop stopped short."""
-        documents = self._documents
+        documents, content = self._documents, text.plain
         # A request and an owner for each file, so that not even a perRequest MCP server is shared.
         async with RequestContext(owner=f"file-{id(job)}", values={_job: job}) as ctx:
             document = documents.create(ctx, job.target.name, content)
@@ -172,10 +172,10 @@ class Batch:
             job.status, job.error = "failed", f"{why}, so no edit was kept. Ask for less at once."
             return None
         job.notes += _doubts(result, -(-len(content) // PAGE_CHARS))
-        return document.content
+        rewritten = any(c.name == "update_document" and c.status == "ok" for c in ctx.calls)
+        return text.settled(document.content, rewritten=rewritten)
 
     def _save(self, job: Job, path: str, data: bytes, text: Text, edited: str) -> None:
-        edited = text.settled(edited)
         job.diff = unified(job.target.name, text.plain, edited)
         if not job.diff:
             job.status = "unchanged"

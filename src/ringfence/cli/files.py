@@ -6,7 +6,7 @@ import stat
 import tempfile
 from contextlib import suppress
 
-from ringfence.cli.text import NotTextError
+from ringfence.cli.text import NotTextError, decode
 from ringfence.errors import ConflictError, LimitError, UsageError
 
 MAX_BYTES = 16 << 20
@@ -19,7 +19,12 @@ def read(path: str) -> bytes:
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise LimitError(f"It is over the limit of {MAX_BYTES >> 20} MiB. Split it.")
+        over = f"over the limit of {MAX_BYTES >> 20} MiB"
+        try:
+            decode(data[: 1 << 16])
+        except NotTextError:  # So that a film in a folder is skipped, as a picture is.
+            raise NotTextError(f"It is a binary file, and {over}. Name a text file.") from None
+        raise LimitError(f"It is {over}. Split it.")
     return data
 
 
@@ -59,7 +64,7 @@ def replace(path: str, old: bytes, new: bytes) -> None:
 
 
 def _check_unchanged(path: str, old: bytes) -> None:
-    with suppress(FileNotFoundError, NotTextError, LimitError):
+    with suppress(FileNotFoundError, UsageError, LimitError):
         if not os.path.islink(path) and read(path) == old:
             return
     raise ConflictError("It changed on disk during the run, so it was not overwritten. Run again.")
