@@ -29,7 +29,7 @@ FIXED = (
     *(ContextVar, ringfence.RequestVar, ringfence.Tool, logging.Logger, click.Command),
 )
 # Type hints, and declarations that a library reads: fixtures, hooks, signals and tuple fields.
-DECLARATIONS = ("typing", "typing_extensions", "__future__", "_pytest", "pluggy", "collections")
+DECLARATIONS = ("typing", "future", "pytest", "pluggy", "collections", "typing_extensions")
 
 
 def is_fixed(value):
@@ -43,7 +43,8 @@ def is_fixed(value):
         return True
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:
         return all(is_fixed(getattr(value, field.name)) for field in dataclasses.fields(value))
-    return type(value).__module__.split(".")[0] in DECLARATIONS and not hasattr(value, "clear")
+    package = type(value).__module__.split(".")[0].strip("_")
+    return package in DECLARATIONS and not hasattr(value, "clear")
 
 
 def mutable_names(holder, node):
