@@ -13,7 +13,7 @@ from ringfence.agent.interrupt import Interrupt
 from ringfence.agent.results import RunResult, StopReason
 from ringfence.context import RequestContext, active_document, active_model
 from ringfence.context.budget import CALLS
-from ringfence.context.current import current
+from ringfence.context.current import get_current
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import Message, Model, ModelReply, ModelRequest
 from ringfence.tools import Tool
@@ -41,7 +41,7 @@ class Run:
         self.agent = agent
         self.channel: Channel | None = None
         self._conversation = conversation
-        self._caller = caller = ctx or current.get()
+        self._caller = caller = ctx or get_current()
         self.ctx = RequestContext() if caller is None else caller._offspring(None)
         self._meter = self.ctx._meter
 

@@ -19,7 +19,7 @@ from ringfence.agent.handle import RunHandle
 from ringfence.agent.results import Event, T_co
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
-from ringfence.context.current import current
+from ringfence.context.current import get_current
 from ringfence.context.request import Values
 from ringfence.errors import LimitError, NotFoundError, UsageError
 
@@ -68,7 +68,7 @@ class RunRegistry:
         Raises:
             LimitError: `max_runs` runs are going on.
         """
-        own = (ctx or current.get() or RequestContext()).fork(values=values)
+        own = (ctx or get_current() or RequestContext()).fork(values=values)
         # An empty Context, so that the run keeps nothing else of its caller's but its trace.
         context = Context()
         otel: Any = sys.modules.get("opentelemetry.context")  # If not loaded, there is no trace.

@@ -87,6 +87,9 @@ class PromptCache:
 
     def get_or_build(self, build: Callable[..., str], /, *args: Hashable) -> str:
         """The text of `build(*args)`, from the cache if it is there."""
+        return self._get(build, args)
+
+    def _get(self, build: Callable[..., str], args: tuple[Hashable, ...]) -> str:
         if self._misses and building.get() is None:
             with self._lock:
                 try:  # The usual hit, without the cost of working out the key's types.

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ringfence.context.request import RequestContext
 
 current: ContextVar[RequestContext | None] = ContextVar("ringfence.request", default=None)
+# Python binds a method anew at each call on an imported name: a third of a variable's read.
+get_current = current.get
 # The cached prompt that is being built here. Its builder sees no request.
 building: ContextVar[Any] = ContextVar("ringfence.building", default=None)
 

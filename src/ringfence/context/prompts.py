@@ -8,7 +8,7 @@ from inspect import iscoroutinefunction, signature
 from typing import Any, TypeVar, cast
 
 from ringfence.context.cache import PromptCache
-from ringfence.context.current import building, current, no_context
+from ringfence.context.current import building, get_current, no_context
 from ringfence.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., str | Awaitable[str]])
@@ -45,7 +45,7 @@ def cached_prompt(fn: F) -> F:
     builder = _Builder(fn)
 
     def cache() -> PromptCache:
-        if (ctx := current.get()) is not None:
+        if (ctx := get_current()) is not None:
             return ctx.prompt_cache
         if (build := building.get()) is not None and build.cache is not None:
             return cast("PromptCache", build.cache)
@@ -54,7 +54,10 @@ def cached_prompt(fn: F) -> F:
     def call(*args: Any, **kwargs: Any) -> str:
         if kwargs or len(args) != builder.count:
             args = builder.arguments(args, kwargs)
-        return cache().get_or_build(builder, *args)
+        # The usual case is read here: `cache()` would add a third to the cost of a hit.
+        ctx = get_current()
+        ready = None if ctx is None or ctx._closed else (ctx._root or ctx)._cache
+        return (ready or cache())._get(builder, args)
 
     async def acall(*args: Any, **kwargs: Any) -> str:
         return await cache().aget_or_build(builder, *builder.arguments(args, kwargs))

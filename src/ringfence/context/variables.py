@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ringfence.context.current import current, no_context
+from ringfence.context.current import get_current, no_context
 from ringfence.errors import NotFoundError, UsageError
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class RequestVar(Generic[T]):
     def get(self, *, ctx: RequestContext | None = None) -> T:
         """The value. With none set, no default and no factory, it raises `NotFoundError`."""
         if ctx is None:
-            ctx = current.get()
+            ctx = get_current()
         if ctx is None or ctx._closed:
             ctx = self._context(ctx, "read")
         if self._override.get() is not None and (override := self._overriding(ctx)):
@@ -123,7 +123,7 @@ class RequestVar(Generic[T]):
                 later = later.outer
 
     def _context(self, ctx: RequestContext | None, verb: str) -> RequestContext:
-        ctx = ctx or current.get()
+        ctx = ctx or get_current()
         if ctx is None:
             raise no_context(f"{self.name} was {verb}")
         ctx.require_open()

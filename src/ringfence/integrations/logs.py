@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from ringfence.context import RequestContext
-from ringfence.context.current import current
+from ringfence.context.current import get_current
 
 
 class RequestLogFilter(logging.Filter):
@@ -17,7 +17,7 @@ class RequestLogFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         """Fill in the two fields, unless the record has them already."""
         # Read directly, since a line from work that outlived its request is the one to trace.
-        ctx = current.get()
+        ctx = get_current()
         owner = (ctx and ctx.owner) or "-"
         # A line break in a user's name must not start a forged line.
         vars(record).setdefault("owner", owner if owner.isprintable() else repr(owner))

@@ -127,9 +127,10 @@ class ChatReader(Reader):
         if text:
             call.parts.append(text)
         fragment.pop("type", None)
-        call.extra.update((k, v) for k, v in fragment.items() if v is not None)
-        if unknown := {k: v for k, v in function.items() if v is not None}:
-            call.extra.setdefault("function", {}).update(unknown)
+        if fragment or function:  # What is left is the server's own, and must go back to it.
+            call.extra.update((k, v) for k, v in fragment.items() if v is not None)
+            if unknown := {k: v for k, v in function.items() if v is not None}:
+                call.extra.setdefault("function", {}).update(unknown)
 
     def reply(self) -> ModelReply:
         if self._refusal or self.stop == "content_filter":

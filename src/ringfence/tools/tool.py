@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 
 from ringfence.context import RequestContext
 from ringfence.context.budget import CallStatus, check_limit
-from ringfence.context.current import current
+from ringfence.context.current import get_current
 from ringfence.errors import ToolError, UsageError
 from ringfence.models import ToolCall
 from ringfence.tools.running import run_guarded
@@ -152,7 +152,7 @@ class Tool(Frozen):
             ToolError: The arguments are bad, or the call was skipped, denied or timed out. What
                 the function raises is passed on unchanged.
         """
-        if ctx is not current.get():
+        if ctx is not get_current():
             with ctx.bind():
                 return await self.invoke(ctx, arguments, approve=approve, executor=executor)
         ctx.require_open()
