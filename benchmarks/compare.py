@@ -83,12 +83,20 @@ def http(figures):
 
 def scale(figures):
     """The cost of a run with ten times the runs at once, and with ten times the tools."""
+
+    def many_and_few():
+        cpu = in_turns(5, {n: partial(ask, "at_once", n, "cpu") for n in (10_000, 1000)})
+        return [seconds / runs for runs, seconds in cpu.items()]
+
     with worker("ringfence") as ask:
-        cpu = in_turns(5, {n: partial(ask, "at_once", n, "cpu") for n in (1000, 10_000)})
-        many, few = cpu[10_000] / 10_000, cpu[1000] / 1000
-        figures.ratio("CPU per run, 10,000 at once", many, few, 1.5, "1,000", show=duration)
         cpu = in_turns(11, {v: partial(ask, "cpu", SLICE, v) for v in ("fifty_tools", "scripted")})
         figures.ratio("CPU per run, 50 tools", *cpu.values(), 1.5, "5 tools")
+        measure = "CPU per run, 10,000 at once"
+        figures.ratio(measure, *many_and_few(), 1.5, "1,000", show=duration)
+        ask("collect_every", 2000)  # The default from Python 3.13 on.
+        many, few = many_and_few()
+        figure = f"{duration(many)}: {many / few:.2f}× that of 1,000"
+        figures.other(f"{measure}, after `gc.set_threshold(2000)`", figure)
 
 
 def threads(figures):

@@ -68,6 +68,10 @@ async def at_once(runs, clock):
     return now() - began
 
 
+async def collect_every(allocations):
+    gc.set_threshold(allocations)
+
+
 async def memory(runs):
     """Resident bytes for each run that waits for its last turn. It needs a fresh process."""
     import psutil
