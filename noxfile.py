@@ -15,11 +15,12 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 # Many tests wait on servers, so even a small machine gains from four workers.
 WORKERS = str(min(max(os.cpu_count() or 1, 4), 8))
+BEHAVE = ("behave", "--format", "progress", "--logging-level", "CRITICAL")
 
 
 def run_suite(session: nox.Session) -> None:
     session.run("pytest", "-n", WORKERS, *session.posargs)
-    session.run("behave", "--format", "progress")
+    session.run(*BEHAVE)
 
 
 def group(*names: str) -> tuple[str, ...]:
@@ -62,7 +63,7 @@ def tests(session: nox.Session) -> None:
 def features(session: nox.Session) -> None:
     """The Behave features."""
     session.install("-e", EVERYTHING, *group("test"))
-    session.run("coverage", "run", "-m", "behave", "--format", "progress")
+    session.run("coverage", "run", "-m", *BEHAVE)
 
 
 @nox.session
