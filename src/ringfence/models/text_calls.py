@@ -11,6 +11,10 @@ from ringfence.models.messages import ToolCall
 if TYPE_CHECKING:
     from ringfence.tools import Tool
 
+# Recovery runs on the event loop, so a reply past any of these stays text.
+MAX_CHARS = 1 << 20
+MAX_CALLS = 128
+MAX_PARAMETERS = 1024
 _MARKS = ("[TOOL_CALLS]", "<|python_tag|>")
 _OPENINGS = (
     "<tool_call>",
@@ -30,6 +34,8 @@ def recover(text: str, tools: tuple[Tool, ...]) -> tuple[str, tuple[ToolCall, ..
     A call counts only if it is the whole reply, or in tags at its end, and if every call names a
     real tool. One that the model quotes, or only thinks about, stays text.
     """
+    if len(text) > MAX_CHARS or text.count("<parameter=") > MAX_PARAMETERS:
+        return text, ()
     thoughts, end, rest = (
         text.rpartition("</think>") if text.startswith("<think>") else ("", "", text)
     )
@@ -46,9 +52,9 @@ def recover(text: str, tools: tuple[Tool, ...]) -> tuple[str, tuple[ToolCall, ..
     calls: list[ToolCall] = []
     for body in bodies:
         found = _parse(body.strip(), tools)
-        if not found:
-            return text, ()
         calls += found
+        if not found or len(calls) > MAX_CALLS:
+            return text, ()
     return (thoughts + end + prose).strip(), tuple(calls)
 
 
@@ -58,10 +64,14 @@ def _parse(body: str, tools: tuple[Tool, ...]) -> list[ToolCall]:
     named = {tool.name: tool for tool in tools}
     try:
         found = _from_xml(body, named) if body[0] == "<" else json.loads(body, strict=False)
+        return _calls(found if isinstance(found, list) else [found], named)
     except (ValueError, RecursionError):
         return []
+
+
+def _calls(items: list[Any], named: dict[str, Tool]) -> list[ToolCall]:
     calls = []
-    for item in found if isinstance(found, list) else [found]:
+    for item in items[: MAX_CALLS + 1]:
         match item:
             case {"name": str(name), "arguments": dict() | str() as given, **rest} | {
                 "name": str(name),
