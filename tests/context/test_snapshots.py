@@ -97,10 +97,26 @@ def test_a_damaged_snapshot_is_refused_or_is_a_working_request(damage):
     assert ctx is None or through_json(ctx).owner == ctx.owner
 
 
-def test_a_huge_timeout_and_deep_nesting_are_refused():
-    nested = []
-    for _ in range(200_000):
-        nested = [nested]
-    for damage in ({"budget": {"timeout": 9**999}}, {"values": {"tenant": nested}}):
-        with pytest.raises(UsageError):
-            RequestContext.restore(RequestContext().snapshot() | damage)
+def test_a_huge_timeout_is_refused():
+    with pytest.raises(UsageError):
+        RequestContext.restore(RequestContext().snapshot() | {"budget": {"timeout": 9**999}})
+
+
+def nested(depth):
+    value = []
+    for level in range(depth - 1):
+        value = [value] if level % 2 else {"in": value}
+    return value
+
+
+def test_a_snapshot_may_nest_100_deep():
+    deepest = nested(98)  # The snapshot and its values are two more.
+    assert tenant.get(ctx=through_json(RequestContext(values={tenant: deepest}))) == deepest
+
+
+@pytest.mark.parametrize("depth", [99, 1200, 200_000])
+def test_deeper_nesting_is_refused_at_both_ends(depth):
+    with pytest.raises(LimitError, match="nests over 100 deep"):
+        RequestContext(values={tenant: nested(depth)}).snapshot()
+    with pytest.raises(LimitError, match="nests over 100 deep"):
+        RequestContext.restore(RequestContext().snapshot() | {"values": {"tenant": nested(depth)}})

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MAX_BYTES = 1 << 20
+# Far below what any Python can parse, so that a worker opens whatever its sender made.
+MAX_DEPTH = 100
 _FIELDS = (
     *((name, str | None) for name in ("owner", "document", "model")),
     *((name, dict) for name in ("budget", "calls", "values", "shared")),
@@ -96,12 +98,26 @@ def _copied(name: str, value: object) -> Any:
         if len(text) > MAX_BYTES:
             raise LimitError(f"{name} is over 1 MiB as JSON. Store the data, and carry its id.")
         copy = json.loads(text)
+        if _too_deep(copy):
+            raise RecursionError
         # JSON would turn a tuple into a list, or a number key into text, without a word.
         if copy == value:
             return copy
-    except (TypeError, ValueError, RecursionError):
+    except RecursionError:
+        raise LimitError(f"{name} nests over {MAX_DEPTH} deep. Flatten it.") from None
+    except (TypeError, ValueError):
         pass
     raise UsageError(
         f"{name} must travel as JSON, and would not arrive the same. Use only text, numbers, "
         "booleans, None, lists, and dicts with text keys."
     )
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
+        if not nests:
+            return False
+        level = [item for nest in nests for item in nest]
+    return True
