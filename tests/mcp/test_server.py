@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import threading
+from contextlib import nullcontext
 
 import httpx2
 import pytest
@@ -11,7 +12,7 @@ from starlette.routing import Mount
 from ringfence import Agent, Budget, RequestContext, Tool, ToolCall, ToolError, tool
 from ringfence.documents import Documents
 from ringfence.errors import UsageError
-from ringfence.mcp import McpServer
+from ringfence.mcp import McpManager, McpServer
 from ringfence.mcp import server as server_module
 from ringfence.mcp.clients import Clients, Key
 from ringfence.models import ScriptedModel
@@ -35,6 +36,20 @@ async def say(client, name, /, **arguments):
 
 async def swap(client, document):
     return (await client.call_tool("swap", {"document": document})).structured_content
+
+
+@pytest.mark.parametrize(
+    ("max_body", "size", "fits"), [(500, 600, False), (6 << 20, 5 << 20, True)]
+)
+async def test_the_body_limit_can_be_set(max_body, size, fits):
+    async def length(text: str) -> int:
+        return len(text)
+
+    with on_loopback(McpServer([length]).http_app(max_body=max_body)) as url:
+        async with McpManager({"p": {"url": url}}) as manager, RequestContext() as ctx:
+            (found,) = await manager.get_tools(ctx)
+            with nullcontext() if fits else pytest.raises(ToolError, match="over 500 bytes"):
+                assert await found.invoke(ctx, {"text": "x" * size}) == str(size)
 
 
 @both_revisions

@@ -15,7 +15,7 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
-from ringfence.integrations.guard import MAX_BODY, OWNER, Receive, Scope, Send
+from ringfence.integrations.guard import OWNER, Receive, Scope, Send
 from ringfence.mcp.clients import Clients, Key
 
 CLIENT = "ringfence.mcp.client"
@@ -28,11 +28,13 @@ class HttpApp:
         self,
         protocol: Callable[[Clients], Server[Any]],
         new_clients: Callable[[], Clients],
+        max_body: int,
         max_sessions: int,
         ttl: float,
     ) -> None:
         self._protocol = protocol
         self._new_clients = new_clients
+        self._max_body = max_body
         self._max_sessions = max_sessions
         self._ttl = ttl
         self._task: asyncio.Task[None] | None = None
@@ -75,7 +77,7 @@ class HttpApp:
             json_cancel_on_disconnect=True,
             session_idle_timeout=self._ttl,
             max_sessions=self._max_sessions,
-            max_request_body_size=MAX_BODY,
+            max_request_body_size=self._max_body,
         )
 
         async def run() -> None:

@@ -18,7 +18,7 @@ from ringfence.agent import Agent
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
 from ringfence.errors import ToolError, UsageError
-from ringfence.integrations.guard import LOCAL_OWNER, App, Authenticate, Guard
+from ringfence.integrations.guard import LOCAL_OWNER, MAX_BODY, App, Authenticate, Guard
 from ringfence.mcp import stdio
 from ringfence.mcp.clients import Clients, Key
 from ringfence.mcp.convert import check_arguments, tool_result
@@ -85,6 +85,7 @@ class McpServer:
         *,
         authenticate: Authenticate | None = None,
         origins: Iterable[str] = (),
+        max_body: int = MAX_BODY,
         max_clients: int = 10_000,
         ttl: float = 1800.0,
     ) -> App:
@@ -94,14 +95,16 @@ class McpServer:
             authenticate: Takes a request's headers and returns its owner, or `None` for a 401.
                 Without it, only this machine may call, and the owner is `local`.
             origins: Web origins that may call, besides loopback ones.
+            max_body: The largest request body, in bytes.
             max_clients: The most clients at once. Further ones are refused.
             ttl: Seconds after which an idle client's context is closed.
         """
+        check_limit("max_body", max_body or 0, least=1)
         check_limit("max_clients", max_clients or 0, least=1)
         check_limit("ttl", ttl or -1, whole=False)
         clients = partial(Clients, self._context, max_clients, ttl, HTTP_PATIENCE)
-        app = HttpApp(self._protocol, clients, max_clients, ttl)
-        return Guard(app, authenticate=authenticate, origins=origins)
+        app = HttpApp(self._protocol, clients, max_body, max_clients, ttl)
+        return Guard(app, authenticate=authenticate, origins=origins, max_body=max_body)
 
     def _protocol(self, clients: Clients) -> Server[Any]:
         async def list_tools(request: ServerRequestContext, _: object) -> types.ListToolsResult:
