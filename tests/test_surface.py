@@ -7,10 +7,13 @@ import dataclasses
 import importlib
 import inspect
 from pathlib import Path
+from unittest.mock import Mock
 
 import click
 
+import pytest_ringfence
 import ringfence
+from ringfence.agent import Stream
 from ringfence.cli import main
 
 RECORD = Path(__file__).with_name("surface.txt")
@@ -28,7 +31,8 @@ def signature(fn):
         plain = isinstance(p.default, int | float | str | tuple | None) or p.default is p.empty
         return p.replace(annotation=p.empty, default=p.default if plain else ...)
 
-    parameters = [bare(p) for p in inspect.signature(fn).parameters.values() if p.name != "self"]
+    given = inspect.signature(fn).parameters.values()
+    parameters = [bare(p) for p in given if p.name != "self" and not p.name.startswith("_")]
     text = str(inspect.Signature(parameters)).replace("Ellipsis", "...")
     return text + " async" * inspect.iscoroutinefunction(fn)
 
@@ -39,6 +43,7 @@ def describe(name, value):
         return
     ours = [base for base in value.__mro__ if base.__module__.startswith("ringfence")]
     made = any("__init__" in vars(b) for b in ours) and not getattr(value, "_is_protocol", False)
+    made = made and value is not Stream  # Only `agent.stream` makes one.
     bases = [b.__name__ for b in value.__bases__] if issubclass(value, Exception) else []
     yield name + (signature(value.__init__) if made else "") + "".join(f" < {b}" for b in bases)
     fields = {f.name for f in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()
@@ -50,13 +55,26 @@ def describe(name, value):
             yield f"    .{member}" + (signature(found) if inspect.isroutine(found) else "")
 
 
+def flag(p):
+    default = f"={p.default}" if type(p.default) in (int, str) else ""
+    choices = f"[{'|'.join(p.type.choices)}]" if isinstance(p.type, click.Choice) else ""
+    return "/".join(p.opts + p.secondary_opts) + default + choices
+
+
 def commands(path, command):
-    flags = ["/".join(p.opts + p.secondary_opts) for p in command.params]
-    yield " ".join([path, *flags])
+    yield " ".join([path, *map(flag, command.params)])
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):
             yield from commands(f"{path} {name}", command.get_command(context, name))
+
+
+def plugin():
+    parser = Mock()
+    pytest_ringfence.pytest_addoption(parser)
+    yield " ".join(["$ pytest", *(c.args[0] for c in parser.getgroup().addoption.call_args_list)])
+    yield from (f"@pytest.mark.{marker.partition(':')[0]}" for marker in pytest_ringfence._MARKERS)
+    yield f"fixture {pytest_ringfence.request_context.name}"
 
 
 def surface():
@@ -68,6 +86,7 @@ def surface():
             first = seen.setdefault(id(value), path)
             yield from describe(path, value) if first == path else [f"{path} = {first}"]
     yield from commands("$ ringfence", main)
+    yield from plugin()
 
 
 def test_the_surface_is_as_recorded():

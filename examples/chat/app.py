@@ -17,8 +17,16 @@ from fastapi import Body, Depends, FastAPI, Header, HTTPException, Response
 from fastapi.requests import HTTPConnection
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 
-from ringfence import Agent, Budget, Conversation, RequestContext, ToolCall, current_context
-from ringfence.agent import RunHandle, RunRegistry
+from ringfence import (
+    Agent,
+    Budget,
+    Conversation,
+    RequestContext,
+    RunRegistry,
+    ToolCall,
+    current_context,
+)
+from ringfence.agent import RunHandle
 from ringfence.documents import Document, Documents
 from ringfence.errors import ConflictError, LimitError, NotFoundError, UsageError
 from ringfence.integrations import ASGIMiddleware, server_sent_events

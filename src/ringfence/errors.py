@@ -42,10 +42,10 @@ class LimitError(RingfenceError):
 class MissingExtraError(RingfenceError, ImportError):
     """A feature needs an optional dependency that is not installed."""
 
-    @classmethod
-    def of(cls, extra: str) -> MissingExtraError:
-        """The error for one of the package's extras."""
-        return cls(f"This needs the `{extra}` extra. Run: pip install 'ringfence[{extra}]'")
+
+def missing_extra(extra: str) -> MissingExtraError:
+    fix = f"Run: pip install 'ringfence[{extra}]'"
+    return MissingExtraError(f"This needs the `{extra}` extra. {fix}")
 
 
 class NoContextError(RingfenceError):
@@ -92,10 +92,13 @@ class ModelError(RingfenceError):
         result: The run so far, when the error came out of a run.
     """
 
+    status: int | None
+    result: RunResult[Any] | None
+
     def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.result: RunResult[Any] | None = None
+        self.result = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the result: it holds the model, and so its key and its connections.

@@ -9,7 +9,7 @@ from ringfence.a2a.facade import A2aLocalFacade
 from ringfence.agent import Agent, RunRegistry
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
-from ringfence.errors import MissingExtraError, UsageError
+from ringfence.errors import UsageError, missing_extra
 from ringfence.integrations.guard import MAX_BODY, Authenticate, Guard, Receive, Scope, Send
 from ringfence.store import Store
 
@@ -52,7 +52,7 @@ class A2aApp:
             from ringfence.a2a.endpoint import CARD_PATH, Endpoint, make_card
             from ringfence.a2a.tasks import Tasks
         except ImportError as error:
-            raise MissingExtraError.of("a2a") from error
+            raise missing_extra("a2a") from error
         if not isinstance(agent, Agent):
             raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
         options = (facade, A2aLocalFacade), (store, Store), (url, str)

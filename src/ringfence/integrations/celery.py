@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from ringfence.context import PromptCache, RequestContext, current_context, detach
-from ringfence.errors import MissingExtraError, NoContextError, UsageError
+from ringfence.errors import NoContextError, UsageError, missing_extra
 
 try:
     from celery import Celery
 except ImportError as error:
-    raise MissingExtraError.of("celery") from error
+    raise missing_extra("celery") from error
 try:
     from opentelemetry import context as otel_context
     from opentelemetry import propagate

@@ -9,7 +9,7 @@ from typing import Any
 
 from ringfence.agent import Agent, Hook, RunResult
 from ringfence.context import RequestContext, Usage
-from ringfence.errors import MissingExtraError
+from ringfence.errors import missing_extra
 from ringfence.integrations.logs import request_id
 from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
 
@@ -17,7 +17,7 @@ try:
     from opentelemetry import trace
     from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 except ImportError as error:
-    raise MissingExtraError.of("otel") from error
+    raise missing_extra("otel") from error
 
 __all__ = ["Tracing"]
 

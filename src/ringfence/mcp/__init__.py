@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
-from ringfence.errors import MissingExtraError
+from ringfence.errors import missing_extra
 
 if find_spec("mcp") is None:
-    raise MissingExtraError.of("mcp")
+    raise missing_extra("mcp")
 
 from ringfence.mcp.manager import McpManager
 from ringfence.mcp.server import McpServer

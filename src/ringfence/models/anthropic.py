@@ -39,6 +39,7 @@ class AnthropicModel(HttpModel):
     """
 
     provider = "anthropic"
+    """The provider's name, as traces give it."""
 
     def __init__(
         self,

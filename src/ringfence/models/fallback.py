@@ -20,6 +20,9 @@ class FallbackModel:
         *models: Models, or names such as `"ollama:qwen3"`.
     """
 
+    name: str
+    provider: str
+
     def __init__(self, *models: Model | str) -> None:
         if not models or not all(isinstance(m, str) or hasattr(m, "respond") for m in models):
             raise UsageError("FallbackModel takes models or their names: FallbackModel(a, b).")

@@ -34,6 +34,7 @@ class OpenAIModel(HttpModel):
     """
 
     provider = "openai"
+    """The provider's name, as traces give it."""
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ _MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError
 class HttpModel(ABC):
     """A model behind an HTTP endpoint. A subclass adds a wire format."""
 
+    name: str
+    """The model's name, as its server knows it."""
     provider: str
 
     def __init__(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ringfence.errors import MissingExtraError, UsageError
+from ringfence.errors import UsageError, missing_extra
 from ringfence.store.sql import WAIT_SECONDS, SqlStore
 
 try:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
 except ImportError as error:
-    raise MissingExtraError.of("postgres") from error
+    raise missing_extra("postgres") from error
 
 
 class PostgresStore(SqlStore):

@@ -38,6 +38,8 @@ class Frozen:
 class Tool(Frozen):
     """A function that a model can call. Make one with `@tool`.
 
+    Each argument can be read back as an attribute.
+
     Args:
         fn: Sync or async. A parameter of type `RequestContext` gets the run's context.
         name: By default, the function's. Limits count by name.
