@@ -1,6 +1,7 @@
 """Every check of the project. Plain `nox` runs the default ones; `nox -l` lists the rest."""
 
 import os
+import re
 import shutil
 import sys
 from itertools import chain
@@ -76,9 +77,15 @@ def coverage_report(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def docs(session: nox.Session) -> None:
-    """Build the manual into site/. Any warning fails."""
+    """Build the manual into site/. Any warning, or a public name left out, fails."""
     session.install("-e", ".", *group("docs"))
     session.run("mkdocs", "build", "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
+    # mkdocstrings leaves out, with no warning, a name that it cannot resolve.
+    page = Path("site/reference/api/index.html").read_text("utf-8")
+    names = re.findall(r"(?m)^ringfence[\w.]+(?![\w.]| =)", Path("tests/surface.txt").read_text())
+    shown = re.findall(r'id="ringfence(?:\.[a-z0-9]+)*\.(\w+)"', page)
+    if absent := [name for name in names if name.rpartition(".")[2] not in shown]:
+        session.error(f"Add these to docs/reference/api.md: {', '.join(absent)}")
 
 
 @nox.session(default=False)
@@ -106,13 +113,16 @@ def pythons(session: nox.Session) -> None:
 def free_threaded(session: nox.Session) -> None:
     """The concurrency tests, with no GIL."""
     plugins = [name for name in group("test") if name.startswith("pytest")]
-    session.install("-e", ".", *plugins, "hypothesis", "jsonschema", "mypy")
+    # psycopg's binary build has no free-threaded wheel, so this one uses the system's libpq.
+    tools = ("httpx", "hypothesis", "jsonschema", "mypy", "psutil", "psycopg", "uvicorn")
+    session.install("-e", ".[a2a]", *plugins, *tools)
     # Fails if a dependency has no free-threaded build, since Python then turns the GIL back on.
     check = "import sys, aiohttp; from ringfence import Agent; assert not sys._is_gil_enabled()"
     session.run("python", "-c", check)
     parts = "context tools agent store documents memory plans assign a2a/test_facade.py"
     paths = [f"tests/{part}" for part in parts.split()]
-    session.run("pytest", "-n", WORKERS, "-k", "not postgres", *paths, *session.posargs)
+    session.env["PYTHON_GIL"] = "0"  # So that no test's own import turns it on.
+    session.run("pytest", "-n", WORKERS, *paths, *session.posargs)
 
 
 @nox.session(default=False, python="3.11")
