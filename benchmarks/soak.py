@@ -19,6 +19,7 @@ from contextlib import AsyncExitStack, suppress
 from itertools import count
 from statistics import median
 from time import monotonic
+from unittest.mock import AsyncMock
 from urllib.parse import urlsplit
 
 import psutil
@@ -51,6 +52,7 @@ SABOTAGE = {
     "tasks": lambda: asyncio.ensure_future(asyncio.Event().wait()),
     "threads": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
     "files": lambda: os.open(os.devnull, os.O_RDONLY),
+    "model": lambda: setattr(OpenAIModel, "respond", AsyncMock(side_effect=ModelError("Down."))),
     "state": lambda: setattr(soak_cases, "greeting", lambda owner: "for #0#"),
 }
 
@@ -170,6 +172,9 @@ async def under_load(options, server, problems):
                     print(f"{monotonic() - began:4.0f} s: {now}", flush=True)
             restarting.cancel()
     cases.counts["MCP server processes that answered"] = len(cases.mcp_processes)
+    # The time may have been up just after the last restart.
+    if set(range(cases.counts["model server restarts"])) - cases.recoveries:
+        problems.add("no run over HTTP succeeded after a restart of the model server")
     return samples, cases.counts, leaked
 
 
@@ -231,7 +236,11 @@ def main():
         server.stop()
 
     found = "; ".join(f"{kind} ({times:,})" for kind, times in problems.kinds.items())
-    verdict = f"**Failed:** {found}" if found else "**Passed:** no crossed state, and nothing grew"
+    verdict = (
+        f"**Failed:** {found}"
+        if found
+        else "**Passed:** no crossed state, and every gauge within its allowance"
+    )
     cases = sum(counts.pop(name, 0) for name in Cases.NAMES)
     head = ["Gauge", "Second quarter", "Last quarter", "At rest: before, after", "Outcome"]
     outcome = (

@@ -17,6 +17,7 @@ from ringfence import (
     Agent,
     Budget,
     Conversation,
+    Hook,
     Message,
     PromptCache,
     RequestContext,
@@ -32,6 +33,7 @@ from ringfence.errors import ModelError, NotFoundError
 from ringfence.models import ModelReply
 
 tenant = RequestVar[str]("tenant", portable=True)
+ended = RequestVar[asyncio.Event]("ended")
 marks = RequestVar[list[str]]("marks", factory=list)
 
 
@@ -117,6 +119,12 @@ class Scripted:
         return ModelReply(Message("assistant", "", calls))
 
 
+class TellsItsEnd(Hook):
+    async def on_run(self, ctx, agent, prompt, proceed):
+        ctx.on_close(ended.get().set)
+        return await proceed(prompt)
+
+
 def require(condition, problem):
     if not condition:
         raise AssertionError(problem)
@@ -159,11 +167,15 @@ class Cases:
         tools = toolbox()
         # A tool's own pool takes minutes to reach its bound. So only one agent uses those.
         self.agent = Agent("Follow the script.", tools=tools, model=Scripted(), executor=executor)
+        self.watched = Agent(
+            tools=tools, model=Scripted(), executor=executor, hooks=[TellsItsEnd()]
+        )
         self.mcp_agent = Agent(tools=[*tools, manager], model=Scripted())
         self.model, self.registry, self.store = model, registry, store
         self.cache = PromptCache()
         self.counts = Counter()
         self.mcp_processes = set()
+        self.recoveries = set()  # The model server's restarts after which a new run succeeded.
 
     def request(self, token, **options):
         model = self.model if random.random() < 0.3 else None
@@ -174,6 +186,7 @@ class Cases:
         try:
             await getattr(self, name)(token)
         except ModelError as error:
+            require(error.result.model is self.model, f"The scripted model failed: {error}")
             only_own(token, error)
             check(token, error.result, may_end=["error"])
             self.counts["model server failures"] += 1
@@ -181,11 +194,14 @@ class Cases:
             self.counts[name] += 1
 
     async def run(self, token, name="probe"):
+        restarts = self.counts["model server restarts"]
         async with self.request(token) as ctx:
             check(token, await self.agent.run(f"{token} {name}"), name)
             require(ctx.document == token and not marks.get(), "A run changed its caller's state.")
             require((ctx.usage.turns, len(ctx.calls)) in ((3, 3), (3, 4)), f"Spent {ctx.usage}")
-            self.counts["runs over HTTP"] += ctx.model is not None
+            if ctx.model is not None:
+                self.counts["runs over HTTP"] += 1
+                self.recoveries.add(restarts)
 
     async def tool_fault(self, token):
         await self.run(token, random.choice(list(FAULTS)))
@@ -201,11 +217,12 @@ class Cases:
     async def dropped_stream(self, token):
         last = random.randint(1, 7)
         with self.request(token):
-            async for event in self.agent.stream(f"{token} hang"):
+            ended.set(asyncio.Event())
+            async for event in self.watched.stream(f"{token} hang"):
                 only_own(token, event)
                 if event.seq == last:
                     break
-            await asyncio.sleep(random.choice([0, 0.1]))
+            await ended.get().wait()  # With the request still open, only the drop can end the run.
 
     async def registry_run(self, token):
         fate = random.choice(["followed", "cancelled", "abandoned"])
