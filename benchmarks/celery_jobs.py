@@ -13,10 +13,12 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import redis
 from celery import Celery, signals
+from figures import in_turns
 
 from ringfence import Agent, RequestContext, ToolCall
 from ringfence.integrations.celery import install
@@ -78,7 +80,9 @@ def measure(url, workers, jobs):
         times, crossed, pids = zip(*done, strict=True)
     if len(set(pids)) < workers:
         sys.exit("One worker took every job. Raise --jobs.")
-    return round((jobs - 1) / (max(times) - min(times))), sum(crossed)
+    if any(crossed):
+        sys.exit(f"{sum(crossed)} jobs saw another's state.")
+    return round((jobs - 1) / (max(times) - min(times)))
 
 
 def main():
@@ -91,14 +95,9 @@ def main():
         return work(options.broker, options.worker)
     with ExitStack() as stack:
         url = options.broker or stack.enter_context(throwaway_redis())
-        rates, crossed = zip(*(measure(url, n, options.jobs) for n in (1, 2)), strict=True)
-    figures = {"one_worker_jobs_per_s": rates[0], "two_workers_jobs_per_s": rates[1]}
-    print(
-        json.dumps(
-            {"jobs": options.jobs, **figures, "crossed": sum(crossed), "cores": os.cpu_count()}
-        )
-    )
-    return 1 if any(crossed) else 0
+        rates = in_turns(5, {n: partial(measure, url, n, options.jobs) for n in (1, 2)})
+    print(json.dumps({"one_worker_jobs_per_s": rates[1], "two_workers_jobs_per_s": rates[2]}))
+    return 0
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ def core(figures, peers=()):
         variants = {
             "suspending": partial(team["ringfence"], "cpu", SLICE, "suspending"),
             "sync": partial(team["ringfence"], "cpu", SLICE, "sync_tools"),
+            "floor eager": partial(team["floor"], "cpu", SLICE, "eager"),
             "floor sync": partial(team["floor"], "cpu", SLICE, "sync_tools"),
         }
         cpu = in_turns(15, variants | asking(team, "cpu", SLICE, "scripted"))
@@ -48,6 +49,11 @@ def core(figures, peers=()):
             against_fastest_peer(figures, "CPU per run of W", cpu, 0.1)
         measure = "W with a budget, and tools that suspend"
         figures.ratio(measure, cpu["suspending"], cpu["floor"], 2.5, "the floor of plain W")
+        eager = cpu["floor eager"]
+        figures.other(
+            "CPU per run of W, the floor with eager tasks",
+            f"{duration(eager)}; ringfence takes {cpu['ringfence'] / eager:.2f}× that",
+        )
         figures.other(
             "CPU per run of W with sync tools",
             f"{duration(cpu['sync'])}; the floor on `to_thread`, {duration(cpu['floor sync'])}",
@@ -95,7 +101,7 @@ def scale(figures):
         figures.ratio(measure, *many_and_few(), 1.5, "1,000", show=duration)
         ask("collect_every", 2000)  # The default from Python 3.13 on.
         many, few = many_and_few()
-        figure = f"{duration(many)}: {many / few:.2f}× that of 1,000"
+        figure = f"{many / few:.2f}× that of 1,000 ({duration(many)} against {duration(few)})"
         figures.other(f"{measure}, after `gc.set_threshold(2000)`", figure)
 
 

@@ -1,4 +1,4 @@
-"""Writing a run's figures into docs/performance.md, and drawing its chart."""
+"""Writing a run's figures into docs/performance.md and the README, and drawing its chart."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 from figures import COLUMNS
+from processes import PEERS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
 TITLE = "The cost of workload W on ringfence, a bare loop and five frameworks"
@@ -72,18 +73,32 @@ def chart(figures):
     return "\n".join([*shapes, f'<text class="note" x="24" y="430">{note}</text>', "</svg>\n"])
 
 
-def rewrite(**blocks):
+def headline(figures):
+    keys = ("cpu", "at_once", "memory")
+    rows = {"A bare asyncio loop": ["floor"], "**ringfence**": ["ringfence"]}
+    rows["The best of five other frameworks"] = PEERS
+
+    def best(key, names):
+        return COLUMNS[key][1](min(figures.columns[key][name] for name in names))
+
+    cells = [[label, *(best(key, names) for key in keys)] for label, names in rows.items()]
+    version = platform.python_version().rpartition(".")[0]
+    return table([f"On Python {version}", *(COLUMNS[key][0] for key in keys)], cells)
+
+
+def rewrite(page=PAGE, **blocks):
     """Put each block between its markers on the page."""
-    text = PAGE.read_text(encoding="utf-8")
+    text = page.read_text(encoding="utf-8")
     for name, block in blocks.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         before, rest = text.split(start)
         text = f"{before}{start}\n\n{block}\n\n{end}{rest.split(end)[1]}"
-    PAGE.write_text(text, encoding="utf-8")
+    page.write_text(text, encoding="utf-8")
 
 
 def publish(figures, machine):
     PAGE.with_suffix(".svg").write_text(chart(figures), encoding="utf-8")
+    rewrite(PAGE.parents[1] / "README.md", speed=headline(figures))
     rewrite(
         hardware=f"![{TITLE}](performance.svg)\n\nMeasured by `nox -s bench` on: {machine}.",
         comparison=comparison(figures),

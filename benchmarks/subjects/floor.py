@@ -37,12 +37,13 @@ def validator(fn):
     return TypeAdapter(TypedDict(fn.__name__, fields))
 
 
-def scripted(tools=(read_doc, *TOOLS)):
+def scripted(tools=(read_doc, *TOOLS), start=lambda call: call):
     table = {}
     for fn in tools:
         awaitable = fn if inspect.iscoroutinefunction(fn) else partial(asyncio.to_thread, fn)
         table[fn.__name__] = awaitable, validator(fn)
 
+    @start
     async def call(call_id, name, arguments):
         fn, adapter = table[name]
         return Message("tool", str(await fn(**adapter.validate_json(arguments))), call_id)
@@ -59,6 +60,12 @@ def scripted(tools=(read_doc, *TOOLS)):
             active.reset(token)
 
     return run
+
+
+def eager():
+    """As in ringfence, a call that never suspends makes no trip through the event loop."""
+    task = partial(asyncio.Task, loop=asyncio.get_running_loop(), eager_start=True)
+    return scripted(start=lambda call: lambda *each: task(call(*each)))
 
 
 def sync_tools():
