@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
 from itertools import pairwise, takewhile
 
+from ringfence.documents.hunks import hunks
+
 _MAX_DISTANCE = 1000
 _Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
 
@@ -95,20 +97,6 @@ def words(text: str) -> list[str]:
 def unified(name: str, old: str, new: str) -> str:
     """The change as a unified diff, with three lines of context."""
     before, after = lines(old), lines(new)
-    out = []
-    for group in Matcher(before, after).get_grouped_opcodes():
-        first, last = group[0], group[-1]
-        out.append(f"@@ -{_span(first[1], last[2])} +{_span(first[3], last[4])} @@\n")
-        for tag, i, j, k, m in group:
-            if tag == "equal":
-                out += [f" {line}" for line in before[i:j]]
-            else:
-                out += [f"-{line}" for line in before[i:j]] + [f"+{line}" for line in after[k:m]]
-    unended = "\n\\ No newline at end of file\n"
-    body = "".join(line if line.endswith("\n") else line + unended for line in out)
+    body = "".join(hunks(before, after, Matcher(before, after)))
     name = name.replace("\n", "\\n")
     return body and f"--- {name}\n+++ {name}\n{body}"
-
-
-def _span(start: int, stop: int) -> str:
-    return f"{start + (stop > start)},{stop - start}"

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from difflib import Match, SequenceMatcher
 from itertools import accumulate
 
+from ringfence.documents.hunks import hunks
+
 MAX_STEPS = 10_000_000
 
 
@@ -45,15 +47,4 @@ def unified(id: str, title: str, old: str | None, new: str | None) -> Iterator[s
     yield f"--- {'/dev/null' if old is None else name}\n"
     yield f"+++ {'/dev/null' if new is None else name}\n"
     a, b = (io.StringIO(text, newline="\n").readlines() for text in (old, new))
-    for hunk in _Matcher(a, b).get_grouped_opcodes():
-        yield f"@@ -{_span(hunk[0][1], hunk[-1][2])} +{_span(hunk[0][3], hunk[-1][4])} @@\n"
-        for kind, a1, a2, b1, b2 in hunk:
-            sides = [(" ", a[a1:a2])] if kind == "equal" else [("-", a[a1:a2]), ("+", b[b1:b2])]
-            for sign, lines in sides:
-                for line in lines:
-                    end = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
-                    yield sign + line + end
-
-
-def _span(start: int, stop: int) -> str:
-    return f"{start + (stop > start)},{stop - start}"
+    yield from hunks(a, b, _Matcher(a, b))
