@@ -10,7 +10,15 @@ from ringfence.agent import Agent, RunRegistry
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
 from ringfence.errors import UsageError, missing_extra
-from ringfence.integrations.guard import MAX_BODY, Authenticate, Guard, Receive, Scope, Send
+from ringfence.integrations.guard import (
+    MAX_BODY,
+    Authenticate,
+    Guard,
+    Receive,
+    Scope,
+    Send,
+    lifespan,
+)
 from ringfence.store import Store
 
 
@@ -83,11 +91,7 @@ class A2aApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await receive()
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-            await self.aclose()
-            return await send({"type": "lifespan.shutdown.complete"})
+            return await lifespan(receive, send, self.aclose)
         # Under a mount, the path starts with the mount's own.
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
         return await self._guarded({**scope, "path": path}, receive, send)

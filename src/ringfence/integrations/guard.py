@@ -44,6 +44,15 @@ def check_address(host: str, authenticate: Authenticate | None) -> None:
         )
 
 
+async def lifespan(receive: Receive, send: Send, stop: Callable[[], Awaitable[None]]) -> None:
+    """Answer a server's lifespan messages, and run `stop` as it shuts down."""
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await stop()
+    await send({"type": "lifespan.shutdown.complete"})
+
+
 class Guard:
     """ASGI middleware that puts the caller's name in `scope[OWNER]`, or turns the request away.
 

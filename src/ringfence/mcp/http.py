@@ -15,7 +15,7 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
-from ringfence.integrations.guard import OWNER, Receive, Scope, Send
+from ringfence.integrations.guard import OWNER, Receive, Scope, Send, lifespan
 from ringfence.mcp.clients import Clients, Key
 
 CLIENT = "ringfence.mcp.client"
@@ -41,7 +41,7 @@ class HttpApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._lifespan(receive, send)
+            return await lifespan(receive, send, self._stop)
         if not scope["path"].rstrip("/").endswith("/mcp"):
             return await PlainTextResponse("The MCP endpoint is /mcp.", 404)(scope, receive, send)
         if self._task is None or self._task.done():
@@ -90,11 +90,7 @@ class HttpApp:
 
         self._task = asyncio.create_task(run(), context=Context())
 
-    async def _lifespan(self, receive: Receive, send: Send) -> None:
-        await receive()
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
+    async def _stop(self) -> None:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
-        await send({"type": "lifespan.shutdown.complete"})
