@@ -102,7 +102,7 @@ class Agent(Frozen, Generic[T_co]):
         typed = None if output in (None, str) else OutputType(output)
         parts += (typed.instructions,) if typed else ()
         base = tuple(takewhile(lambda part: isinstance(part, str), parts))
-        sources = tuple(map(_source, (*tools, memory) if memory is not None else tools))
+        sources = tuple(map(as_source, (*tools, memory) if memory is not None else tools))
         fixed: dict[str, Tool] = {}
         for source in sources:
             if isinstance(source, Tool):
@@ -220,7 +220,7 @@ class Agent(Frozen, Generic[T_co]):
         return model
 
 
-def _source(item: Any) -> Tool | Toolset:
+def as_source(item: Any) -> Tool | Toolset:
     return item if isinstance(item, Tool) or hasattr(item, "get_tools") else Tool(item)
 
 

@@ -14,7 +14,8 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
-from ringfence.agent import Agent
+from ringfence.agent.agent import Agent, as_source
+from ringfence.agent.loop import add_tool
 from ringfence.context import RequestContext
 from ringfence.context.budget import check_limit
 from ringfence.errors import ToolError, UsageError
@@ -164,14 +165,13 @@ def _definition(tool: Tool) -> types.Tool:
 def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for tool in tools:
-        if named.setdefault(tool.name, tool) is not tool:
-            raise UsageError(f"Two tools are named {tool.name}. Give one another name=.")
+        add_tool(named, tool)
     return named
 
 
 def _source(item: Any) -> Tool | Toolset:
     if not isinstance(item, Agent):
-        return item if isinstance(item, Tool) or hasattr(item, "get_tools") else Tool(item)
+        return as_source(item)
 
     # Not `as_tool`: a document that the agent opens must stay open for the client's next call.
     async def ask(ctx: RequestContext, prompt: str) -> Any:
