@@ -49,13 +49,17 @@ def _walk(top: Path, on_error: Callable[[Path, Exception], None]) -> Iterator[Pa
             if not os.path.isdir(entry):
                 if entry.suffix == ".py" and not _ignored(entry, "", ignores):
                     yield entry
-            elif not (
-                entry.name in _SKIPPED
-                or entry.is_symlink()
-                or any(os.path.exists(entry / mark) for mark in _ENVIRONMENT_MARKS)
-                or _ignored(entry, "/", ignores)
-            ):
+            elif not _passed_over(entry, ignores):
                 pending.append((entry, ignores))
+
+
+def _passed_over(folder: Path, ignores: _Ignores) -> bool:
+    return (
+        folder.name in _SKIPPED
+        or folder.is_symlink()
+        or any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
+        or _ignored(folder, "/", ignores)
+    )
 
 
 def _inherited(folder: Path) -> _Ignores:

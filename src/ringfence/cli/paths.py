@@ -87,8 +87,5 @@ def _walk(folder: str, ignores: sources._Ignores) -> Iterator[Target]:
         if not os.path.isdir(path):
             if not sources._ignored(path, "", ignores):
                 yield Target(name, named=False)
-        elif not (
-            sources._ignored(path, "/", ignores)
-            or any(os.path.exists(path / mark) for mark in sources._ENVIRONMENT_MARKS)
-        ):
+        elif not sources._passed_over(path, ignores):
             yield from _walk(name, ignores)
