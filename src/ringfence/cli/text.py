@@ -41,6 +41,7 @@ class Text:
         encoding: The codec for the rest.
         exact: The rest, which encodes to the same bytes again. A bad byte is a lone surrogate.
         spellings: The file's own bytes for each character, if the codec would write others.
+        plain: What the model reads: each line ends in LF, and a bad byte or a NUL is U+FFFD.
         guessed: Nothing in the file proves the encoding.
     """
 
@@ -48,12 +49,8 @@ class Text:
     encoding: str
     exact: str
     spellings: Mapping[str, bytes]
+    plain: str
     guessed: bool
-
-    @property
-    def plain(self) -> str:
-        """What the model reads: each line ends in LF, and a bad byte or a NUL is U+FFFD."""
-        return _plain(self.exact)
 
     def settled(self, edited: str, *, rewritten: bool = False) -> str:
         """The model's text in plain form, ending as the file did unless that is the whole edit."""
@@ -143,7 +140,7 @@ def decode(data: bytes, encoding: str | None = None) -> Text:
         raise UsageError(f"It is not valid {codec}. Save it as UTF-8, or check --encoding.")
     if _is_binary(found[0]):
         raise NotTextError(_BINARY)
-    return Text(mark, codec, *found, guessed=not known)
+    return Text(mark, codec, *found, plain=_plain(found[0]), guessed=not known)
 
 
 def _is_binary(text: str) -> bool:
