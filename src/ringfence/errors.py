@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ringfence.agent import RunResult
+from typing import Any
 
 __all__ = [
     "A2aOperationNotFoundError",
@@ -20,6 +17,7 @@ __all__ = [
     "ModelError",
     "NoContextError",
     "NotFoundError",
+    "Refused",
     "RingfenceError",
     "StoreError",
     "ToolError",
@@ -84,29 +82,51 @@ class ToolError(RingfenceError):
     """A tool call failed. The model reads the message, so that it can try another way."""
 
 
+class Refused(RingfenceError):
+    """Raise it in a hook to end the run. Its message becomes `result.problem.message`."""
+
+
+class QuotaSpent(LimitError):
+    """The owner's quota allows no more model calls. The loop makes a `problem` of it."""
+
+
 class ModelError(RingfenceError):
     """A model failed for good.
 
     Attributes:
         status: The HTTP status of the last attempt, if there was one.
-        result: The run so far, when the error came out of a run.
+        code: The cause, as in `result.problem.code`. With none, the status decides.
+        result: The `RunResult` so far, when the error came out of a run.
     """
 
     status: int | None
-    result: RunResult[Any] | None
+    code: str | None
+    result: Any
+    # The `ModelReply` so far, if the reply was cut off. The loop charges it, and keeps its text.
+    partial: Any = None
 
-    def __init__(self, message: str, *, status: int | None = None) -> None:
+    def __init__(self, message: str, *, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
         self.result = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the result: it holds the model, and so its key and its connections.
-        return type(self), self.args, {"status": self.status}
+        return type(self), self.args, {"status": self.status, "code": self.code}
 
 
 class IncompleteRunError(RingfenceError):
-    """`output` was read from a run that stopped short."""
+    """`output` was read from a run that stopped short.
+
+    Attributes:
+        result: That run's `RunResult`.
+    """
+
+    result: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
 
 
 class IsolationError(RingfenceError, AssertionError):

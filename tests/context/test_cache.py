@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from ringfence import PromptCache, RequestContext, active_document, cached_prompt
-from ringfence.context.crossing import run_blocking
+from ringfence._runtime.loops import run_blocking
 from ringfence.errors import NoContextError, UsageError
 from tests.context.kit import finishes
 from tests.support import Overlap, in_threads

@@ -13,7 +13,7 @@ from ringfence import (
     current_context,
     detach,
 )
-from ringfence.context.crossing import run_blocking
+from ringfence._runtime.loops import run_blocking
 from ringfence.errors import ContextClosedError, NoContextError
 from tests.support import Overlap, in_threads
 

@@ -10,8 +10,8 @@ from time import monotonic
 import pytest
 
 from ringfence import Budget, RequestContext, ToolCall, ToolError, current_context, tool
+from ringfence._runtime.loops import run_blocking
 from ringfence.context.budget import Meter
-from ringfence.context.crossing import run_blocking
 from ringfence.errors import ContextClosedError
 from ringfence.tools.queue import TurnQueue
 from tests.context.kit import finishes

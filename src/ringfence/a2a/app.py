@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ringfence._runtime.checks import check_limit
 from ringfence.a2a.facade import A2aLocalFacade
 from ringfence.agent import Agent, RunRegistry
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
 from ringfence.errors import UsageError, missing_extra
 from ringfence.integrations.guard import (
     MAX_BODY,

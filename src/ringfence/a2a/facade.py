@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from pydantic_core import to_jsonable_python
 
+from ringfence._runtime.loops import run_blocking
 from ringfence.a2a import rpc
 from ringfence.context import ContextExecutor, RequestContext
-from ringfence.context.crossing import run_blocking
 from ringfence.errors import A2aOperationNotFoundError, UsageError
 
 Handler: TypeAlias = Callable[[RequestContext, dict[str, Any]], Any]

@@ -8,6 +8,9 @@ from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, Generic, Self, TypeAlias, Unpack
 
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Frozen
+from ringfence._runtime.loops import run_blocking
 from ringfence.agent.conversation import Conversation
 from ringfence.agent.hooks import Hook, Step, overridden
 from ringfence.agent.loop import Run, add_tool
@@ -15,13 +18,11 @@ from ringfence.agent.output import OutputType
 from ringfence.agent.results import RunResult, T_co
 from ringfence.agent.stream import Stream
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
-from ringfence.context.crossing import run_blocking
 from ringfence.errors import ToolError, UsageError
 from ringfence.models import Image, Message, Model, ModelSettings
 from ringfence.models.names import ModelNames, check_name
 from ringfence.tools import Tool, Toolset
-from ringfence.tools.tool import Approve, Frozen, ToolOptions
+from ringfence.tools.tool import Approve, ToolOptions
 
 Prompt: TypeAlias = str | Sequence[str | Image]
 Instruction: TypeAlias = str | Callable[[RequestContext], str | Awaitable[str | None] | None]

@@ -13,10 +13,10 @@ from threading import Lock, Thread
 from time import time
 from typing import Generic
 
+from ringfence._runtime.loops import call_in, running_loop
 from ringfence.agent.results import Event, RunResult, StopReason, T_co
 from ringfence.agent.stream import Stream
 from ringfence.context import RequestContext
-from ringfence.context.crossing import call_in, running_loop
 from ringfence.errors import ContextClosedError, LimitError, ModelError, UsageError
 
 log = logging.getLogger("ringfence")

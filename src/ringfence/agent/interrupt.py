@@ -6,8 +6,8 @@ import asyncio
 from time import monotonic
 from typing import Literal, Self
 
+from ringfence._runtime.loops import call_in
 from ringfence.context import RequestContext
-from ringfence.context.crossing import call_in
 from ringfence.errors import ContextClosedError
 
 

@@ -13,12 +13,12 @@ from threading import Lock
 from time import monotonic
 from typing import Any, Self
 
+from ringfence._runtime.checks import check_limit
 from ringfence.agent.agent import Agent, Prompt
 from ringfence.agent.conversation import Conversation
 from ringfence.agent.handle import RunHandle
 from ringfence.agent.results import Event, T_co
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
 from ringfence.context.current import get_current
 from ringfence.context.request import Values
 from ringfence.errors import LimitError, NotFoundError, UsageError

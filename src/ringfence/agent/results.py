@@ -10,8 +10,8 @@ from typing import Any, Generic, Literal, TypeAlias
 from pydantic_core import to_json
 from typing_extensions import TypeVar
 
+from ringfence._runtime.frozen import quick_init
 from ringfence.context import Usage
-from ringfence.context.frozen import quick_init
 from ringfence.errors import IncompleteRunError
 from ringfence.models import Message, Model, ToolCall
 

@@ -8,11 +8,11 @@ from collections import deque
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
+from ringfence._messages import Emit
+from ringfence._runtime.loops import call_in
 from ringfence.agent.results import Event, EventType, RunResult, T_co
-from ringfence.context.crossing import call_in
 from ringfence.errors import UsageError
 from ringfence.models import Message, ToolCall
-from ringfence.models.protocol import Emit
 
 if TYPE_CHECKING:
     from ringfence.agent.loop import Run

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from pydantic import StrictInt
 
+from ringfence._runtime.checks import check_limit
 from ringfence.assign.ledger import Assignment, Ledger, Target, one_line
 from ringfence.context import RequestContext, RequestVar
-from ringfence.context.budget import check_limit
 from ringfence.errors import ContextClosedError, ToolError, UsageError
 from ringfence.tools import Tool
 from ringfence.tools.queue import TurnQueue

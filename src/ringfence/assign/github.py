@@ -14,9 +14,9 @@ from threading import Lock
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Self
 
+from ringfence._runtime.checks import check_limit
 from ringfence.assign.ledger import Target
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
 from ringfence.errors import ToolError, UsageError
 from ringfence.models.endpoint import _parse
 from ringfence.models.failures import Failure, gist

@@ -9,25 +9,14 @@ from math import inf
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
-from ringfence.context.frozen import quick_init
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import quick_init
 from ringfence.errors import LimitError, UsageError
 
 CallStatus: TypeAlias = Literal["ok", "error", "skipped", "denied", "cancelled"]
 MAX_CALL_RECORDS = 1000
 MAX_DEPTH = 64
 TURNS, CALLS, TOKENS, _OUTPUT, _CACHED = range(5)
-
-
-def check_limit(name: str, value: object, *, whole: bool = True, least: int = 0) -> None:
-    """Refuse a limit that is neither `None` nor a finite number of at least `least`."""
-    if value is None or (
-        isinstance(value, int if whole else (int, float))
-        and not isinstance(value, bool)
-        and least <= value < 2**63
-    ):
-        return
-    kind = "a whole number" if whole else "a number of seconds"
-    raise UsageError(f"{name} is {value!r:.40}. Use {kind}, {least} or more.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,7 +70,9 @@ class CallRecord:
 class Meter:
     """One context's account. A charge is checked against every ancestor's, and added to each."""
 
-    __slots__ = ("_caps", "_records", "_tallies", "counts", "deadline", "lock", "queues")
+    __slots__ = (
+        *("_caps", "_records", "_tallies", "counts", "deadline", "lock", "queues", "run_counts"),
+    )
 
     def __init__(self, parent: Meter | None, budget: Budget | None) -> None:
         tally = [0, 0, 0, 0, 0]
@@ -91,6 +82,7 @@ class Meter:
             self._records: list[tuple[str, CallStatus]] = []
             self.counts: dict[Hashable, int] = {}
             self.queues: dict[Hashable, Any] = {}
+            self.run_counts: dict[Hashable, int] = {}  # A run gives its context a new one.
             self._tallies: tuple[list[int], ...] = (tally,)
             self._caps: tuple[tuple[tuple[int | None, ...], list[int]], ...] = ()
             self.deadline: float | None = None
@@ -104,6 +96,7 @@ class Meter:
             self._records = parent._records
             self.counts = parent.counts
             self.queues = parent.queues
+            self.run_counts = parent.run_counts
             self._tallies = (tally, *parent._tallies)
             self._caps = parent._caps
             self.deadline = parent.deadline
@@ -133,10 +126,11 @@ class Meter:
                 tally[TURNS] += 1
         return None
 
-    def refusal(self, name: str, max_calls: int | None) -> str | None:
+    def refusal(self, name: str, max_calls: int | None, per: str = "request") -> str | None:
         """Why a call to this tool cannot start now, if it cannot."""
-        if max_calls is not None and self.counts.get(name, 0) >= max_calls:
-            return f"its limit of {max_calls} call(s) for this request is used up"
+        counts = self.run_counts if per == "run" else self.counts
+        if max_calls is not None and counts.get(name, 0) >= max_calls:
+            return f"its limit of {max_calls} call(s) for this {per} is used up"
         if self._caps:
             if self.left(CALLS) == 0:
                 return "this request's budget of tool calls is used up"
@@ -144,13 +138,17 @@ class Meter:
                 return "this request's time is up"
         return None
 
-    def take_call(self, name: str, max_calls: int | None) -> str | None:
+    def take_call(self, name: str, max_calls: int | None, per: str = "request") -> str | None:
         """Reserve a tool call, or say what forbids it."""
         with self.lock:
             # Taken before any await: a second caller must already see this slot as gone.
-            if (self._caps or max_calls is not None) and (why := self.refusal(name, max_calls)):
+            if (self._caps or max_calls is not None) and (
+                why := self.refusal(name, max_calls, per)
+            ):
                 return why
             self.counts[name] = self.counts.get(name, 0) + 1
+            if per == "run":
+                self.run_counts[name] = self.run_counts.get(name, 0) + 1
             for tally in self._tallies:
                 tally[CALLS] += 1
         return None

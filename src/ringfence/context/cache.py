@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 
 from cachetools import LRUCache
 
-from ringfence.context.budget import check_limit
-from ringfence.context.crossing import await_in, blocked_threads
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.loops import blocked_threads
+from ringfence._runtime.steps import await_in
 from ringfence.context.current import building
 from ringfence.context.lifetime import Lifetime
 from ringfence.errors import UsageError

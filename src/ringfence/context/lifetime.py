@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from inspect import isawaitable
 from typing import Any, TypeAlias, cast
 
-from ringfence.context.crossing import run_blocking, running_loop
+from ringfence._runtime.loops import run_blocking, running_loop
 from ringfence.context.current import Binding, closed_error
 from ringfence.errors import UsageError
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import Token
 from os import urandom
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
+from ringfence._messages import Model
 from ringfence.context import snapshots
 from ringfence.context.budget import Budget, CallRecord, Meter, Usage
 from ringfence.context.cache import PromptCache
@@ -16,9 +17,6 @@ from ringfence.context.current import Binding, closed_error, current, leave
 from ringfence.context.lifetime import Lifetime
 from ringfence.context.variables import UNSET, RequestVar, active_document, active_model
 from ringfence.errors import UsageError
-
-if TYPE_CHECKING:
-    from ringfence.models import Model
 
 Values: TypeAlias = Mapping[RequestVar[Any], Any]
 

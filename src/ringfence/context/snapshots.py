@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from ringfence.context.budget import CALLS, TOKENS, TURNS, Budget, check_limit
+from ringfence._runtime.checks import check_limit
+from ringfence.context.budget import CALLS, TOKENS, TURNS, Budget
 from ringfence.errors import LimitError, UsageError
 
 if TYPE_CHECKING:

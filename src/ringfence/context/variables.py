@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from ringfence._messages import Model
 from ringfence.context.current import get_current, no_context
 from ringfence.errors import NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from ringfence.context.request import RequestContext
-    from ringfence.models import Model
 
 T = TypeVar("T")
 UNSET: Any = ...

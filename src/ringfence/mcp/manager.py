@@ -15,8 +15,8 @@ from typing import Any, Self, TypeAlias
 from mcp import types
 from pydantic_core import to_json
 
+from ringfence._runtime.checks import check_limit
 from ringfence.context import RequestContext, RequestVar, current_context
-from ringfence.context.budget import check_limit
 from ringfence.errors import UsageError
 from ringfence.mcp import config
 from ringfence.mcp.background import Background

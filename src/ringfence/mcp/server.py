@@ -14,10 +14,10 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
+from ringfence._runtime.checks import check_limit
 from ringfence.agent.agent import Agent, as_source
 from ringfence.agent.loop import add_tool
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
 from ringfence.errors import ToolError, UsageError
 from ringfence.integrations.guard import LOCAL_OWNER, MAX_BODY, App, Authenticate, Guard
 from ringfence.mcp import stdio

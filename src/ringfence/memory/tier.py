@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from ringfence.context.budget import check_limit
+from ringfence._runtime.checks import check_limit
 from ringfence.errors import UsageError
 
 # How many entries a callback may put back during one write, before it is taken for a cycle.

@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from ringfence._runtime.checks import check_limit
 from ringfence.agent import Agent, Hook, RunResult
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
 from ringfence.errors import LimitError, ToolError, UsageError
 from ringfence.memory.search import best_place, search, words_of
 from ringfence.memory.shelf import PAGE, Shelf

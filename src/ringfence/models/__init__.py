@@ -1,10 +1,17 @@
 """Messages, the `Model` protocol, and the providers."""
 
+from ringfence._messages import (
+    Image,
+    Message,
+    Model,
+    ModelReply,
+    ModelRequest,
+    ModelSettings,
+    ToolCall,
+)
 from ringfence.models.anthropic import AnthropicModel
 from ringfence.models.fallback import FallbackModel
-from ringfence.models.messages import Image, Message, ToolCall
 from ringfence.models.openai import OpenAIModel
-from ringfence.models.protocol import Model, ModelReply, ModelRequest, ModelSettings
 from ringfence.models.scripted import ScriptedModel
 
 __all__ = [

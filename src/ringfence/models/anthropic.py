@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ringfence._messages import Image, Message, ModelRequest, ModelSettings, ToolSpec
 from ringfence.models.anthropic_reply import MessagesReader
 from ringfence.models.endpoint import locate
-from ringfence.models.messages import Image, Message
-from ringfence.models.protocol import ModelRequest, ModelSettings
 from ringfence.models.transport import HttpModel
 from ringfence.models.wire import arguments, assemble, cached, count, dump, own, schema, token
-
-if TYPE_CHECKING:
-    from ringfence.tools import Tool
 
 _MAX_TOKENS = 8192
 
@@ -149,7 +145,7 @@ def _image(image: Image) -> dict[str, Any]:
     return {"type": "image", "source": source}
 
 
-def _tool(tool: Tool) -> bytes:
+def _tool(tool: ToolSpec) -> bytes:
     parameters = schema(tool.parameters)
     # The API refuses these at the top of a schema. The tool still checks its arguments.
     for keyword in ("oneOf", "anyOf", "allOf"):

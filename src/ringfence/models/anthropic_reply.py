@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ringfence._messages import Message, ModelReply
 from ringfence.models.failures import Failure
-from ringfence.models.messages import Message
-from ringfence.models.protocol import ModelReply
 from ringfence.models.wire import Reader, count, load, mend
 
 _CUT = ("max_tokens", "model_context_window_exceeded", "pause_turn")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Self
 
+from ringfence._messages import Kind, Model, ModelReply, ModelRequest
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.names import ModelNames, check_name
-from ringfence.models.protocol import Kind, Model, ModelReply, ModelRequest
 
 
 class FallbackModel:

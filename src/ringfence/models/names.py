@@ -8,11 +8,11 @@ import threading
 
 from cachetools import LRUCache
 
+from ringfence._messages import Model
 from ringfence.errors import UsageError
 from ringfence.models.anthropic import AnthropicModel
 from ringfence.models.endpoint import locate
 from ringfence.models.openai import OpenAIModel
-from ringfence.models.protocol import Model
 from ringfence.models.transport import HttpModel
 
 MAX_MODELS = 64

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ringfence._messages import Message, ModelRequest, ModelSettings, ToolCall, ToolSpec
 from ringfence.models.endpoint import locate
-from ringfence.models.messages import Message, ToolCall
 from ringfence.models.openai_reply import ChatReader
-from ringfence.models.protocol import ModelRequest, ModelSettings
 from ringfence.models.transport import HttpModel
 from ringfence.models.wire import arguments, assemble, cached, dump, own, schema, token
-
-if TYPE_CHECKING:
-    from ringfence.tools import Tool
 
 
 class OpenAIModel(HttpModel):
@@ -128,7 +124,7 @@ def _id(text: str | None) -> str:
     return text if text and len(text) <= 40 else token(text, 40)
 
 
-def _tool(tool: Tool) -> bytes:
+def _tool(tool: ToolSpec) -> bytes:
     function = {
         "name": tool.name,
         "description": tool.description,

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ringfence._messages import Message, ModelReply, ToolSpec
 from ringfence.models import text_calls
 from ringfence.models.failures import Failure
-from ringfence.models.messages import Message
-from ringfence.models.protocol import ModelReply
 from ringfence.models.wire import Reader, count, load, mend
-
-if TYPE_CHECKING:
-    from ringfence.tools import Tool
 
 _CUT = ("length", "max_tokens", "model_length")
 _BROKEN = ("error", "abort", "insufficient_system_resource")
@@ -48,7 +44,7 @@ class _Call:
 class ChatReader(Reader):
     """Reads chunks. Calls to any of `tools` that were written as text are recovered."""
 
-    def __init__(self, key: str, tools: tuple[Tool, ...]) -> None:
+    def __init__(self, key: str, tools: tuple[ToolSpec, ...]) -> None:
         super().__init__(key)
         self._tools = tools
         self._holding = bool(tools)

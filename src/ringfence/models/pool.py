@@ -17,7 +17,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from ringfence.context.crossing import await_in
+from ringfence._runtime.steps import await_in
 from ringfence.errors import UsageError
 from ringfence.models.failures import Failure
 

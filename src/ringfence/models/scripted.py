@@ -9,9 +9,8 @@ from dataclasses import replace
 from inspect import isawaitable
 from typing import TypeAlias
 
+from ringfence._messages import Message, ModelReply, ModelRequest, ToolCall
 from ringfence.errors import ModelError, UsageError
-from ringfence.models.messages import Message, ToolCall
-from ringfence.models.protocol import ModelReply, ModelRequest
 
 Step: TypeAlias = (
     "str | ToolCall | Sequence[ToolCall] | Message | ModelReply"

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ringfence.models.messages import ToolCall
-
-if TYPE_CHECKING:
-    from ringfence.tools import Tool
+from ringfence._messages import ToolCall, ToolSpec
 
 # Recovery runs on the event loop, so a reply past any of these stays text.
 MAX_CHARS = 1 << 20
@@ -28,7 +25,7 @@ def may_open(start: str) -> bool:
     return any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS)
 
 
-def recover(text: str, tools: tuple[Tool, ...]) -> tuple[str, tuple[ToolCall, ...]]:
+def recover(text: str, tools: tuple[ToolSpec, ...]) -> tuple[str, tuple[ToolCall, ...]]:
     """Split a reply into its prose and its calls.
 
     A call counts only if it is the whole reply, or in tags at its end, and if every call names a
@@ -58,7 +55,7 @@ def recover(text: str, tools: tuple[Tool, ...]) -> tuple[str, tuple[ToolCall, ..
     return (thoughts + end + prose).strip(), tuple(calls)
 
 
-def _parse(body: str, tools: tuple[Tool, ...]) -> list[ToolCall]:
+def _parse(body: str, tools: tuple[ToolSpec, ...]) -> list[ToolCall]:
     if not body.startswith(("{", "[", "<function=")):
         return []
     named = {tool.name: tool for tool in tools}
@@ -69,7 +66,7 @@ def _parse(body: str, tools: tuple[Tool, ...]) -> list[ToolCall]:
         return []
 
 
-def _calls(items: list[Any], named: dict[str, Tool]) -> list[ToolCall]:
+def _calls(items: list[Any], named: dict[str, ToolSpec]) -> list[ToolCall]:
     calls = []
     for item in items[: MAX_CALLS + 1]:
         match item:
@@ -84,7 +81,7 @@ def _calls(items: list[Any], named: dict[str, Tool]) -> list[ToolCall]:
     return calls
 
 
-def _from_xml(body: str, named: dict[str, Tool]) -> dict[str, Any] | None:
+def _from_xml(body: str, named: dict[str, ToolSpec]) -> dict[str, Any] | None:
     """Qwen's form: `<function=NAME><parameter=KEY>value</parameter></function>`."""
     name, _, inner = body.removeprefix("<function=").partition(">")
     if name not in named or not inner.endswith("</function>"):

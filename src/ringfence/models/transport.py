@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 from urllib.parse import SplitResult, parse_qsl
 
+from ringfence._messages import Emit, ModelReply, ModelRequest, ModelSettings
 from ringfence.errors import LimitError, ModelError, UsageError
 from ringfence.models.endpoint import overlaid
 from ringfence.models.failures import Failure, gist
-from ringfence.models.protocol import Emit, ModelReply, ModelRequest, ModelSettings
 from ringfence.models.sse import EventParser
 from ringfence.models.wire import Reader
 

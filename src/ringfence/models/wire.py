@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
+from ringfence._messages import Kind, Message, ModelReply, ToolCall
 from ringfence.errors import UsageError
 from ringfence.models.failures import Failure
-from ringfence.models.messages import Message, ToolCall
-from ringfence.models.protocol import Kind, ModelReply
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from random import Random
 from threading import Barrier, Event, Thread
 from typing import Any, TypeAlias, TypeVar
 
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.loops import call_in
 from ringfence.context import RequestContext
-from ringfence.context.budget import check_limit
-from ringfence.context.crossing import call_in
 from ringfence.context.current import current
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.testing.interleave import ReplayLoop, shuffled, stumble

@@ -10,8 +10,8 @@ from math import inf
 from threading import RLock, get_ident
 from time import monotonic
 
+from ringfence._runtime.loops import blocked_threads
 from ringfence.context import RequestContext
-from ringfence.context.crossing import blocked_threads
 from ringfence.errors import ToolError
 
 

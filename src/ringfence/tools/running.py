@@ -11,8 +11,8 @@ from functools import partial
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
+from ringfence._runtime.loops import call_in
 from ringfence.context import ContextExecutor, RequestContext
-from ringfence.context.crossing import call_in
 from ringfence.errors import ToolError
 from ringfence.tools.queue import TurnQueue
 

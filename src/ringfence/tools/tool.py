@@ -14,25 +14,17 @@ from typing import Any, Protocol, Self, TypeAlias, TypedDict, Unpack, overload
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
+from ringfence._messages import ToolCall
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Frozen
 from ringfence.context import RequestContext
-from ringfence.context.budget import CallStatus, check_limit
+from ringfence.context.budget import CallStatus
 from ringfence.context.current import get_current
 from ringfence.errors import ToolError, UsageError
-from ringfence.models import ToolCall
 from ringfence.tools.running import run_guarded
 from ringfence.tools.schema import explain, read_docstring, read_signature, unwrapped
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
-
-
-class Frozen:
-    """Refuses changes once it is built, since every request shares it."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(
-            f"{type(self).__name__} is shared between requests, so {name} cannot be changed. "
-            "Build another, or keep what varies in the RequestContext."
-        )
 
 
 class Tool(Frozen):

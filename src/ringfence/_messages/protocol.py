@@ -6,18 +6,26 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
-from ringfence.context.budget import check_limit
-from ringfence.context.frozen import quick_init
+from ringfence._messages.values import Message
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import quick_init
 from ringfence.errors import UsageError
-from ringfence.models.messages import Message
-
-if TYPE_CHECKING:
-    from ringfence.tools import Tool
 
 Kind: TypeAlias = Literal["text", "reasoning"]
 Emit: TypeAlias = Callable[[Kind, str], Awaitable[None]]
+
+
+class ToolSpec(Protocol):
+    """What a model is told about a tool. In a run it is the `Tool` itself."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def parameters(self) -> Mapping[str, Any]: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,15 +83,18 @@ class ModelRequest:
         emit: Await it with each piece of text or reasoning as it arrives. It is `None` when
             nobody is watching. A model that ignores it has its whole text shown at the end.
         model: The model that is being asked.
+        output_schema: The JSON schema of the final answer, for a model that can be held to one.
+            The instructions ask for it too.
     """
 
     instructions: str = ""
     messages: tuple[Message, ...] = ()
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     settings: ModelSettings | None = None
     deadline: float | None = None
     emit: Emit | None = field(default=None, repr=False)
     model: Model | None = None
+    output_schema: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
 @quick_init
@@ -97,6 +108,8 @@ class ModelReply:
         output_tokens: Every token of the reply, reasoning included.
         cached_tokens: The part of the prompt that the provider read from its cache.
         truncated: The reply was cut off by a token limit.
+        model: The model that answered, which under `FallbackModel` is one of its members.
+        cost: What the turn cost in US dollars, if the price is known.
     """
 
     message: Message
@@ -104,6 +117,8 @@ class ModelReply:
     output_tokens: int = 0
     cached_tokens: int = 0
     truncated: bool = False
+    model: Model | None = field(default=None, compare=False)
+    cost: float | None = field(default=None, compare=False)
 
 
 class Model(Protocol):

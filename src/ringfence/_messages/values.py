@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ringfence.context.frozen import quick_init
+from ringfence._runtime.frozen import quick_init
 from ringfence.errors import UsageError
 
 MAX_IMAGE_BYTES = 20 << 20

@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are cheap to make."""
+"""Objects that cannot be changed, so that requests can share them."""
 
 from __future__ import annotations
 
@@ -31,3 +31,13 @@ def quick_init(cls: C) -> C:
     for copied in ("__defaults__", "__annotations__", "__qualname__"):
         setattr(cls.__init__, copied, getattr(standard, copied))
     return cls
+
+
+class Frozen:
+    """Refuses changes once it is built, since every request shares it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(
+            f"{type(self).__name__} is shared between requests, so {name} cannot be changed. "
+            "Build another, or keep what varies in the RequestContext."
+        )

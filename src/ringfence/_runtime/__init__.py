@@ -1,0 +1,1 @@
+"""Private plumbing: crossing threads, event loops and forks, and taking turns."""
