@@ -4,8 +4,9 @@ from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
+from ringfence._messages import values
 from ringfence.errors import UsageError
-from ringfence.models import Image, Message, messages
+from ringfence.models import Image, Message
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ def test_an_image_is_known_by_its_bytes(tmp_path, data, kind):
 
 
 def test_what_is_not_an_image_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(messages, "MAX_IMAGE_BYTES", 20)
+    monkeypatch.setattr(values, "MAX_IMAGE_BYTES", 20)
     (large := tmp_path / "large.png").write_bytes(b"\x89PNG" * 6)
     for source, said in ((b"RIFF....WAVE", "Convert"), (tmp_path, "its path"), (large, "limit")):
         with pytest.raises(UsageError, match=said):
