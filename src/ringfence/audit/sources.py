@@ -12,14 +12,10 @@ from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from ringfence.audit.walk import files_under
 
 MAX_BYTES = 10 << 20
-_SKIPPED = frozenset({".git", ".hg", "__pycache__", "node_modules", "site-packages"})
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _IGNORE = re.compile(r"#\s*ringfence:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w\[-]))")
-
-_Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]
 
 
 def python_files(
@@ -29,67 +25,14 @@ def python_files(
     seen = set()
     for path in paths:
         path = Path(os.path.abspath(path))
-        for file in _walk(path, on_error) if os.path.isdir(path) else [path]:
+        for file in files_under(path, on_error, _not_source) if os.path.isdir(path) else [path]:
             if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)
                 yield file
 
 
-def _walk(top: Path, on_error: Callable[[Path, Exception], None]) -> Iterator[Path]:
-    pending = [(top, _inherited(top))]
-    while pending:
-        folder, ignores = pending.pop()
-        ignores += _ignores_in(folder)
-        try:
-            entries = sorted(folder.iterdir())
-        except OSError as error:
-            on_error(folder, error)
-            continue
-        for entry in entries:
-            if not os.path.isdir(entry):
-                if entry.suffix == ".py" and not _ignored(entry, "", ignores):
-                    yield entry
-            elif not _passed_over(entry, ignores):
-                pending.append((entry, ignores))
-
-
-def _passed_over(folder: Path, ignores: _Ignores) -> bool:
-    return (
-        folder.name in _SKIPPED
-        or folder.is_symlink()
-        or any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
-        or _ignored(folder, "/", ignores)
-    )
-
-
-def _inherited(folder: Path) -> _Ignores:
-    ignores: _Ignores = ()
-    for above in (folder, *folder.parents):
-        if above != folder:
-            ignores = _ignores_in(above) + ignores
-        if os.path.exists(above / ".git"):
-            # Whoever names an ignored folder, such as an installed package, wants it read.
-            return () if _ignored(folder, "/", ignores) else ignores
-    return ()
-
-
-def _ignores_in(folder: Path) -> _Ignores:
-    patterns = []
-    for name in (".git/info/exclude", ".gitignore"):
-        with suppress(OSError):
-            for line in (folder / name).read_text("utf-8-sig", "surrogateescape").splitlines():
-                with suppress(ValueError, re.error):  # Git, too, passes over a bad pattern.
-                    GitIgnoreSpec.from_lines([line])
-                    patterns.append(line)
-    return ((folder, GitIgnoreSpec.from_lines(patterns)),) if patterns else ()
-
-
-def _ignored(path: Path, suffix: str, ignores: _Ignores) -> bool:
-    for folder, spec in reversed(ignores):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
-        if verdict is not None:
-            return verdict
-    return False
+def _not_source(path: Path) -> bool:
+    return path.suffix != ".py" and not os.path.isdir(path)
 
 
 def parse(path: Path) -> tuple[ast.Module, dict[int, list[str]]]:

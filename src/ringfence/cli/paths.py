@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ringfence.audit import sources
+from ringfence.audit import walk as sources
 from ringfence.errors import UsageError
 
 MAX_FILES = 10_000
