@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from ringfence.cli import main
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
 from tests.audit.support import write
 
 APP = """\

@@ -4,8 +4,9 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence.cli import diffs
-from ringfence.cli.diffs import Matcher, unified
+from ringfence._runtime import diff as diffs
+from ringfence._runtime.diff import Matcher
+from ringfence.cli.files.text import unified
 
 
 def rebuilt(old, new):
@@ -22,12 +23,12 @@ def test_the_edit_is_right_and_no_longer_than_difflibs(old, new):
 
 @given(st.lists(st.sampled_from("aabcdefgh")), st.lists(st.sampled_from("aabcdefgh")))
 def test_an_edit_too_large_for_one_search_is_still_right(old, new):
-    with patch.object(diffs, "_MAX_DISTANCE", 3):
+    with patch.object(diffs, "MAX_STEPS", 3):
         assert rebuilt(old, new) == new
 
 
 def test_a_large_edit_keeps_what_it_can_without_difflibs_slow_search(monkeypatch):
-    monkeypatch.setattr(diffs, "_MAX_DISTANCE", 5)
+    monkeypatch.setattr(diffs, "MAX_STEPS", 30)
     monkeypatch.delattr(difflib.SequenceMatcher, "find_longest_match")
     blocks = Matcher("1,a,a2,b,b3,,", "1;a;a2;b;b3,,").get_matching_blocks()
     assert [(x, size) for x, _, size in blocks[:-1]] == [(0, 1), (2, 1), (4, 2), (7, 1), (9, 4)]

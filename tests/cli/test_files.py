@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.cli import files
+from ringfence.cli.files import disk
 from ringfence.errors import ConflictError, LimitError, UsageError
 
 
@@ -16,7 +16,7 @@ def note(tmp_path):
 
 
 def save(path):
-    files.replace(str(path), b"old text", b"new")
+    disk.replace(str(path), b"old text", b"new")
 
 
 def failing(code):
@@ -110,8 +110,8 @@ def test_a_read_only_folder_is_named(note, monkeypatch):
 
 def test_the_size_limit(note):
     note.write_bytes(b"text\n" * 20_000)
-    os.truncate(note, files.MAX_BYTES)
-    assert len(files.read(note)) == 16 << 20
-    os.truncate(note, files.MAX_BYTES + 1)
+    os.truncate(note, disk.MAX_BYTES)
+    assert len(disk.read(note)) == 16 << 20
+    os.truncate(note, disk.MAX_BYTES + 1)
     with pytest.raises(LimitError, match="16 MiB"):
-        files.read(note)
+        disk.read(note)

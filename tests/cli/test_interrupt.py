@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.cli import batch, files
+from ringfence.cli.edit import batch
+from ringfence.cli.files import disk
 from tests.cli.harness import editing, has_acted, invoke, shown, start
 from tests.models.server import Raw
 
@@ -50,7 +51,7 @@ def test_a_signal_keeps_finished_work_and_drops_the_rest(model_server, make, num
 )
 def test_a_signal_during_file_work(model_server, make, monkeypatch, during, summary, text):
     path = make("a.md", "b.md")
-    work, stop, stopped = getattr(files, during), batch.Batch.stop, threading.Event()
+    work, stop, stopped = getattr(disk, during), batch.Batch.stop, threading.Event()
     before = signal.getsignal(signal.SIGTERM)
 
     def interrupted(*args):
@@ -58,7 +59,7 @@ def test_a_signal_during_file_work(model_server, make, monkeypatch, during, summ
         assert stopped.wait(30)
         return work(*args)
 
-    monkeypatch.setattr(files, during, interrupted)
+    monkeypatch.setattr(disk, during, interrupted)
     monkeypatch.setattr(batch.Batch, "stop", lambda self: (stop(self), stopped.set()))
     result = invoke(model_server, ".", "--write", "--jobs", "1")
     assert (f"2 files: {summary}\n" in result.stdout, path.read_text()) == (True, text)

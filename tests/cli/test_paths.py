@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ringfence.cli import paths
+from ringfence.cli.files import targets as paths
 from ringfence.errors import UsageError
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.cli import batch, files
+from ringfence.cli.edit import batch
+from ringfence.cli.files import disk
 from tests.cli.harness import calling, editing, has_acted, invoke, outcomes, rewriting, shown
 from tests.models.server import Turn, error
 
@@ -192,7 +193,7 @@ def test_a_read_only_file_is_refused_before_the_model_is_asked(model_server, mak
 def test_what_is_not_text_in_a_folder_is_only_skipped(model_server, make):
     make("a.md")
     make("b.png", data=b"\x89PNG\0\0")
-    os.truncate(make("film.mp4"), files.MAX_BYTES + 1)
+    os.truncate(make("film.mp4"), disk.MAX_BYTES + 1)
     os.mkfifo("pipe")
     result = invoke(model_server, ".")
     assert (result.exit_code, "1 changed, 3 skipped" in result.stdout) == (0, True)
@@ -202,14 +203,14 @@ def test_what_is_not_text_in_a_folder_is_only_skipped(model_server, make):
 @pytest.mark.parametrize("fault", [PermissionError(13, "Permission denied"), KeyError("bug")])
 def test_any_fault_stays_with_its_file(model_server, make, monkeypatch, fault):
     make("a.md", "b.md")
-    read = files.read
+    read = disk.read
 
     def faulty(path):
         if path.endswith("a.md"):
             raise fault
         return read(path)
 
-    monkeypatch.setattr(files, "read", faulty)
+    monkeypatch.setattr(disk, "read", faulty)
     found = outcomes(model_server, ".", "--write")
     assert fault.args[-1] in found["a.md"]["error"]
     assert found["b.md"]["status"] == "written"

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from ringfence.cli import main
-from ringfence.cli.serve import load
+from ringfence.cli.serve.common import load
 from tests.mcp.support import HELLO, http_command, official_client
 
 APP = """

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence.cli.text import NotTextError, decode
+from ringfence.cli.files.text import NotTextError, decode
 from ringfence.errors import UsageError
 
 NOTE = "# Café\n\nTeh price is 5 € \u2013 “net”.\nEnd\n"

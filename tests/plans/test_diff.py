@@ -41,11 +41,17 @@ def test_the_headers_mark_new_and_deleted_documents_and_quote_the_title():
 
 
 def test_past_its_budget_a_diff_is_longer_but_still_true(monkeypatch):
-    old = "".join(f"{n}\n" for n in range(300))
+    old = "".join(f"{n % 10}\n" for n in range(300))
     new = old.replace("5\n", "five\n")
     exact = list(diff.unified("id", "t", old, new))
-    monkeypatch.setattr(diff, "MAX_STEPS", 1000)
+    monkeypatch.setattr("ringfence._runtime.diff.MAX_STEPS", 0)
     rough = list(diff.unified("id", "t", old, new))
     assert sum(line.startswith("-") for line in exact[2:]) == 30
     assert len(rough) > len(exact)
     assert patched(old, rough) == new
+
+
+def test_two_changed_lines_among_repeated_ones_give_a_short_diff():
+    rows = ["yes,1\n", "no,2\n", "\n"] * 1500
+    changed = [*rows[:100], "one\n", *rows[101:4000], "two\n", *rows[4001:]]
+    assert len(list(diff.unified("id", "t", "".join(rows), "".join(changed)))) == 20

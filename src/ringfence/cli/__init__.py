@@ -2,12 +2,10 @@
 
 import click
 
-from ringfence.cli.audit import audit
-from ringfence.cli.demo import demo
-from ringfence.cli.run import run
-from ringfence.cli.serve import serve
-from ringfence.cli.serve_a2a import serve_a2a
-from ringfence.cli.serve_mcp import serve_mcp
+from ringfence.cli import audit
+from ringfence.cli.demo import command as demo_command
+from ringfence.cli.edit import commands
+from ringfence.cli.serve import a2a, common, mcp
 
 __all__ = ["main"]
 
@@ -18,9 +16,9 @@ def main() -> None:
     """Run many AI agent loops at once, each with its own state."""
 
 
-main.add_command(audit)
-main.add_command(demo)
-main.add_command(run)
-main.add_command(serve)
-serve.add_command(serve_a2a)
-serve.add_command(serve_mcp)
+main.add_command(audit.audit)
+main.add_command(demo_command.demo)
+main.add_command(commands.run)
+main.add_command(common.serve)
+common.serve.add_command(a2a.serve_a2a)
+common.serve.add_command(mcp.serve_mcp)

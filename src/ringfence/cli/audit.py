@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ringfence.audit.finding import SEVERITIES
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
 from ringfence.errors import UsageError
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from ringfence.cli.serve import auth_option, listen, load, origin_option, run_app, wrong_call
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
+from ringfence.cli.serve.common import auth_option, listen, load, origin_option, run_app, wrong_call
 from ringfence.errors import RingfenceError, StoreError
 
 

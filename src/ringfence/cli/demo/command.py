@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-    from ringfence.cli.contest import Outcome
+    from ringfence.cli.demo.signing import Outcome
 
 _MAX_CELLS = 400
 
@@ -36,9 +36,10 @@ def demo(loops: int, as_json: bool) -> None:
     import asyncio
     import json
 
-    from ringfence.cli import contest, screen
+    from ringfence.cli.demo import signing
+    from ringfence.cli.output.console import open_console, show
 
-    fenced, shared = (asyncio.run(contest.play(loops, shared=way)) for way in (False, True))
+    fenced, shared = (asyncio.run(signing.play(loops, shared=way)) for way in (False, True))
     if as_json:
         ways = {
             name: {"right": way.right, "wrong": way.wrong, "seconds": round(way.seconds, 3)}
@@ -46,16 +47,16 @@ def demo(loops: int, as_json: bool) -> None:
         }
         click.echo(json.dumps({"version": 1, "model": "scripted", "loops": loops} | ways, indent=2))
     else:
-        console = screen.open_console()
-        screen.show(console, _story(console, loops, fenced, shared))
+        console = open_console()
+        show(console, _story(console, loops, fenced, shared))
     sys.exit(int(fenced.wrong > 0 or fenced.right != loops))
 
 
 def _story(console: Console, loops: int, fenced: Outcome, shared: Outcome) -> Iterator[Text]:
     from rich.text import Text
 
-    from ringfence.cli.contest import LATENCY
-    from ringfence.cli.screen import count, prose
+    from ringfence.cli.demo.signing import LATENCY
+    from ringfence.cli.output.console import count, prose
 
     yield from prose(
         console, f"{count(loops, 'agent loop')} at once, each to sign its own note", "bold"

@@ -1,20 +1,21 @@
-"""What differs between two texts, quickly even when they are long and repeat themselves."""
+"""What differs between two texts, at a bounded cost even when they are long and repeat themselves.
 
-import re
+difflib's search can take minutes on a table, and misses matches among repeated lines.
+"""
+
+import io
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
-from itertools import pairwise, takewhile
+from itertools import count, pairwise, takewhile
 
-from ringfence.documents.hunks import hunks
-
-_MAX_DISTANCE = 1000
+MAX_STEPS = 5_000_000
 _Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
 
 
 class Matcher(SequenceMatcher[str]):
-    """difflib's reports, without its search, which can take minutes on a table."""
+    """difflib's reports on another search. Past `MAX_STEPS` an edit is longer, yet still true."""
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
         self.a, self.b, self.opcodes = old, new, None
@@ -22,7 +23,7 @@ class Matcher(SequenceMatcher[str]):
     def get_matching_blocks(self) -> list[Match]:
         old, new = self.a, self.b
         blocks: list[Match] = []
-        for x, y, size in _shortest(old, new) or _in_parts(old, new):
+        for x, y, size in _shortest(old, new, MAX_STEPS // 10) or _in_parts(old, new):
             if blocks and x - blocks[-1].a == y - blocks[-1].b == blocks[-1].size:
                 x, y, before = blocks.pop()  # They touch.
                 size += before
@@ -31,11 +32,12 @@ class Matcher(SequenceMatcher[str]):
         return [*blocks, Match(len(old), len(new), 0)]
 
 
-def _shortest(old: Sequence[str], new: Sequence[str]) -> list[Match]:
-    """Myers's method. Its time is the square of the edit's size, so a large one gives nothing."""
+def _shortest(old: Sequence[str], new: Sequence[str], steps: int) -> list[Match]:
+    """Myers's method, whose time is the square of the edit's size. Out of steps, it finds none."""
+    steps += len(old) + len(new) + 1
     # For each diagonal (x - y): how far a path gets, and its equal runs.
     reach: dict[int, tuple[int, _Runs]] = {1: (0, (Match(0, 0, 0), None))}
-    for distance in range(_MAX_DISTANCE):
+    for distance in takewhile(lambda _: steps > 0, count()):
         for k in range(-distance, distance + 1, 2):
             if k == -distance or (k != distance and reach[k - 1][0] < reach[k + 1][0]):
                 start, runs = reach[k + 1]
@@ -49,6 +51,9 @@ def _shortest(old: Sequence[str], new: Sequence[str]) -> list[Match]:
             if x >= len(old) and x - k >= len(new):
                 return _listed(runs)
             reach[k] = (x, runs)
+            steps -= 1 + x - start
+            if steps <= 0:
+                break
     return []
 
 
@@ -65,7 +70,8 @@ def _in_parts(old: Sequence[str], new: Sequence[str]) -> Iterator[Match]:
             ends[at : at + 1], series[at + 1 : at + 2] = [y], [(Match(x, y, 1), series[at])]
     for (x, y, _), (i, k, _) in pairwise([*_listed(series[-1]), Match(len(old), len(new), 0)]):
         parts = old[x:i], new[y:k]
-        for run in _shortest(*parts) or _margins(*parts):
+        share = MAX_STEPS * (i - x + k - y) // (len(old) + len(new))
+        for run in _shortest(*parts, share) or _margins(*parts):
             yield Match(x + run.a, y + run.b, run.size)
 
 
@@ -84,19 +90,22 @@ def _listed(runs: _Runs) -> list[Match]:
     return found[::-1]
 
 
-def lines(text: str) -> list[str]:
-    """Lines with their ends. `str.splitlines` would also break at form feeds and the like."""
-    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+def hunks(old: str, new: str) -> Iterator[str]:
+    """The lines of a unified diff that follow its two names, with three lines of context."""
+    # `str.splitlines` would also break at form feeds and the like.
+    before, after = (io.StringIO(text, newline="\n").readlines() for text in (old, new))
+    for hunk in Matcher(before, after).get_grouped_opcodes():
+        yield f"@@ -{_span(hunk[0][1], hunk[-1][2])} +{_span(hunk[0][3], hunk[-1][4])} @@\n"
+        for kind, i, j, k, m in hunk:
+            same = kind == "equal"
+            for sign, lines in (
+                (" " if same else "-", before[i:j]),
+                ("+", [] if same else after[k:m]),
+            ):
+                for line in lines:
+                    end = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
+                    yield sign + line + end
 
 
-def words(text: str) -> list[str]:
-    """Words, line ends and single other characters, which join up to the text again."""
-    return re.findall(r"\r\n|\w+|.", text, re.DOTALL)
-
-
-def unified(name: str, old: str, new: str) -> str:
-    """The change as a unified diff, with three lines of context."""
-    before, after = lines(old), lines(new)
-    body = "".join(hunks(before, after, Matcher(before, after)))
-    name = name.replace("\n", "\\n")
-    return body and f"--- {name}\n+++ {name}\n{body}"
+def _span(start: int, stop: int) -> str:
+    return f"{start + (stop > start)},{stop - start}"

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ringfence import Agent, Hook, Message, RequestContext, RequestVar, RunResult, ToolCall, Usage
-from ringfence.cli import files
-from ringfence.cli.diffs import unified
-from ringfence.cli.paths import Target
-from ringfence.cli.text import NotTextError, Text, decode
+from ringfence.cli.files import disk
+from ringfence.cli.files.targets import Target
+from ringfence.cli.files.text import NotTextError, Text, decode, unified
 from ringfence.documents import Documents
 from ringfence.errors import ModelError, RingfenceError
 from ringfence.models import Model, ModelReply, ModelRequest, ModelSettings
@@ -141,10 +140,10 @@ class Batch:
             await asyncio.to_thread(self._save, job, path, data, text, edited)
 
     def _load(self, path: str) -> tuple[bytes, Text]:
-        data = files.read(path)
+        data = disk.read(path)
         text = decode(data, self._encoding)
         if self._write:
-            files.check_writable(path)  # Now, before the model is paid.
+            disk.check_writable(path)  # Now, before the model is paid.
         return data, text
 
     async def _converse(self, job: Job, text: Text) -> str | None:
@@ -182,7 +181,7 @@ class Batch:
             return
         new = text.encode(edited)  # Also without --write, which then shows what would fail.
         if self._write:
-            files.replace(path, data, new)
+            disk.replace(path, data, new)
         job.status = "written" if self._write else "changed"
 
 

@@ -6,7 +6,7 @@ import stat
 import tempfile
 from contextlib import suppress
 
-from ringfence.cli.text import NotTextError, decode
+from ringfence.cli.files.text import NotTextError, decode
 from ringfence.errors import ConflictError, LimitError, UsageError
 
 MAX_BYTES = 16 << 20

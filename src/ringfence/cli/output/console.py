@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
 
 
 def open_console(*, stderr: bool = False) -> Console:

@@ -11,8 +11,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ringfence.cli.batch import Job
-from ringfence.cli.screen import one_line, show
+from ringfence.cli.edit.batch import Job
+from ringfence.cli.output.console import one_line, show
 
 
 class Progress:

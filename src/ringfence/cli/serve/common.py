@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
 from ringfence.errors import UsageError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ringfence.cli.diffs import Matcher, lines, words
+from ringfence._runtime.diff import Matcher, hunks
 from ringfence.errors import UsageError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
@@ -223,3 +223,19 @@ def _guess(data: bytes) -> str:
             if _exactly(data, match.encoding):
                 return codecs.lookup(match.encoding).name
     return "cp1252"
+
+
+def lines(text: str) -> list[str]:
+    """Lines with their ends. `str.splitlines` would also break at form feeds and the like."""
+    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+def words(text: str) -> list[str]:
+    """Words, line ends and single other characters, which join up to the text again."""
+    return re.findall(r"\r\n|\w+|.", text, re.DOTALL)
+
+
+def unified(name: str, old: str, new: str) -> str:
+    """The change as a unified diff, or nothing if there is none."""
+    body, name = "".join(hunks(old, new)), name.replace("\n", "\\n")
+    return body and f"--- {name}\n+++ {name}\n{body}"

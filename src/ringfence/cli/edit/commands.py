@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringfence.cli.terminal import printable
+from ringfence.cli.output.escape import printable
 from ringfence.errors import RingfenceError, UsageError
 
 if TYPE_CHECKING:
@@ -85,19 +85,21 @@ def run(
     import asyncio
     import time
 
-    from ringfence.cli import paths, report, screen
-    from ringfence.cli.batch import Batch, Job
-    from ringfence.cli.progress import Progress
+    from ringfence.cli.edit import report
+    from ringfence.cli.edit.batch import Batch, Job
+    from ringfence.cli.edit.progress import Progress
+    from ringfence.cli.files.targets import targets
+    from ringfence.cli.output import console
     from ringfence.models import ModelSettings
 
-    out, err = screen.open_console(), screen.open_console(stderr=True)
+    out, err = console.open_console(), console.open_console(stderr=True)
     started = time.monotonic()
     with _warnings_as_lines(), ExitStack() as stack:
         try:
             if not model:
                 raise UsageError(f"No model was given. {_HOW_TO_GET_A_MODEL}")
             _check(prompt, encoding)
-            work = [Job(target) for target in paths.targets(names)]
+            work = [Job(target) for target in targets(names)]
             batch = Batch(
                 prompt,
                 _model(model),
@@ -125,7 +127,7 @@ def run(
         if as_json:
             click.echo(report.as_json(work, model, write, seconds))
         else:
-            screen.show(out, report.as_text(out, work, model, seconds))
+            console.show(out, report.as_text(out, work, model, seconds))
     sys.exit(int(any(job.status in ("failed", "cancelled") for job in work)))
 
 

@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.text import Text
 
 from ringfence import Usage
-from ringfence.cli.batch import Job
-from ringfence.cli.diffs import Matcher, words
-from ringfence.cli.screen import count, one_line, prose
-from ringfence.cli.terminal import printable
+from ringfence._runtime.diff import Matcher
+from ringfence.cli.edit.batch import Job
+from ringfence.cli.files.text import words
+from ringfence.cli.output.console import count, one_line, prose
+from ringfence.cli.output.escape import printable
 
 JSON_VERSION = 1
 _LONG_LINE = 1000

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.serve import auth_option, listen, load, origin_option, run_app, wrong_call
+from ringfence.cli.serve.common import auth_option, listen, load, origin_option, run_app, wrong_call
 from ringfence.errors import MissingExtraError, UsageError
 
 

@@ -1,0 +1,1 @@
+"""`ringfence run`, and the commands that work from its record."""
