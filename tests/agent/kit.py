@@ -3,7 +3,7 @@
 import asyncio
 
 from ringfence import Agent, RequestContext, tool
-from ringfence.agent.history import check_history
+from ringfence._messages.saved import check_history
 from ringfence.models import ScriptedModel
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence import Agent, Conversation, Message, RequestContext, ToolCall
-from ringfence.agent.history import check_history
+from ringfence._messages.saved import check_history
 from ringfence.errors import ToolError, UsageError
 from ringfence.memory import TieredMemory
 from ringfence.models import (

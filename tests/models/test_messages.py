@@ -1,10 +1,9 @@
 import base64
 import io
-from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
-from ringfence._messages import values
+from ringfence._messages import media
 from ringfence.errors import UsageError
 from ringfence.models import Image, Message
 
@@ -25,7 +24,7 @@ def test_an_image_is_known_by_its_bytes(tmp_path, data, kind):
 
 
 def test_what_is_not_an_image_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "MAX_IMAGE_BYTES", 20)
+    monkeypatch.setattr(media, "MAX_BYTES", 20)
     (large := tmp_path / "large.png").write_bytes(b"\x89PNG" * 6)
     for source, said in ((b"RIFF....WAVE", "Convert"), (tmp_path, "its path"), (large, "limit")):
         with pytest.raises(UsageError, match=said):
@@ -39,15 +38,6 @@ def test_what_is_not_an_image_is_refused(tmp_path, monkeypatch):
 
 def test_an_images_repr_is_short():
     assert len(repr(Image.load(b"\x89PNG" * 1000))) < 100
-
-
-def test_a_changed_copy_of_a_message_drops_its_wire_form():
-    message = Message("user", "secret")
-    object.__setattr__(message, "_wire", ("key", b"secret"))
-    assert message == Message("user", "secret")
-    assert replace(message, content="removed")._wire is None
-    with pytest.raises(FrozenInstanceError):
-        message.content = "other"
 
 
 def test_only_the_users_own_message_is_a_prompt():

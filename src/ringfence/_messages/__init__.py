@@ -1,5 +1,6 @@
 """The values that the loop, tools and models exchange. Users get them from `ringfence.models`."""
 
+from ringfence._messages.media import File, Image
 from ringfence._messages.protocol import (
     Emit,
     Kind,
@@ -8,11 +9,13 @@ from ringfence._messages.protocol import (
     ModelRequest,
     ModelSettings,
     ToolSpec,
+    own_copy,
 )
-from ringfence._messages.values import Image, Message, ToolCall
+from ringfence._messages.values import Message, ToolCall, compose
 
 __all__ = [
     "Emit",
+    "File",
     "Image",
     "Kind",
     "Message",
@@ -22,4 +25,6 @@ __all__ = [
     "ModelSettings",
     "ToolCall",
     "ToolSpec",
+    "compose",
+    "own_copy",
 ]

@@ -2,54 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
+from ringfence._messages.media import File, Image
 from ringfence._runtime.frozen import quick_init
-from ringfence.errors import UsageError
 
-MAX_IMAGE_BYTES = 20 << 20
-_SIGNATURES = ((b"\x89PNG", "png"), (b"\xff\xd8\xff", "jpeg"), (b"GIF8", "gif"), (b"RIFF", "webp"))
-
-
-@dataclass(frozen=True, slots=True)
-class Image:
-    """A picture in a prompt.
-
-    Attributes:
-        url: An `http(s):` address, which the provider fetches, or a base64 `data:` URL.
-    """
-
-    url: str
-
-    def __post_init__(self) -> None:
-        if not str(self.url).startswith(("https://", "http://", "data:image/")):
-            raise UsageError(
-                "An Image takes an http(s) or data: URL. For bytes or a file, use Image.load()."
-            )
-
-    def __repr__(self) -> str:
-        return f"Image({self.url[:60]!r})"
-
-    @classmethod
-    def load(cls, source: bytes | str | Path) -> Image:
-        """Embed a PNG, JPEG, GIF or WebP image of up to 20 MiB, from bytes or a file's path."""
-        if not isinstance(source, bytes):
-            try:
-                with Path(source).open("rb") as file:
-                    source = file.read(MAX_IMAGE_BYTES + 1)
-            except (OSError, TypeError, ValueError) as error:
-                message = f"Cannot read the image: {error}. Give its path, or its bytes."
-                raise UsageError(message) from error
-        if len(source) > MAX_IMAGE_BYTES:
-            raise UsageError("The image is over the limit of 20 MiB. Scale it down.")
-        for signature, kind in _SIGNATURES:
-            if source.startswith(signature) and (kind != "webp" or source[8:12] == b"WEBP"):
-                return cls(f"data:image/{kind};base64,{base64.b64encode(source).decode()}")
-        raise UsageError("The image is not a PNG, JPEG, GIF or WebP. Convert it to one of these.")
+_BREAK = "\n\n"
 
 
 @quick_init
@@ -82,9 +42,11 @@ class Message:
         tool_call_id: The call that a tool message answers.
         is_error: A tool message that reports a failure, or a user message in which the loop asks
             the model to correct its output.
-        images: The pictures in a user message.
+        images: The pictures in a user message or a tool's result.
         reasoning: The model's thinking, as far as the provider shows it.
         extra: Fields that only one provider understands, under that provider's key.
+        files: The files in a user message or a tool's result.
+        order: How `parts` interleaves the three: "image", "file", or a number of paragraphs.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -95,10 +57,52 @@ class Message:
     images: tuple[Image, ...] = ()
     reasoning: str = ""
     extra: Mapping[str, Any] | None = field(default=None, repr=False)
-    # The latest wire form and its key, so that a long history is encoded once, not on every turn.
-    _wire: tuple[object, bytes] | None = field(default=None, init=False, repr=False, compare=False)
+    files: tuple[File, ...] = ()
+    order: tuple[int | str, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def is_prompt(self) -> bool:
         """Whether the user wrote this, as opposed to the model, a tool or the loop."""
         return self.role == "user" and not self.is_error
+
+    @property
+    def parts(self) -> tuple[str | Image | File, ...]:
+        """The text, images and files, in the order in which they were given.
+
+        They are read from `content`, `images` and `files`, so they follow a change to those.
+        """
+        left: dict[object, list[Any]] = {"image": list(self.images), "file": list(self.files)}
+        text = self.content.split(_BREAK)
+        last = max((n for n, slot in enumerate(self.order) if isinstance(slot, int)), default=-1)
+        parts: list[str | Image | File] = [self.content] if last < 0 else []
+        for place, slot in enumerate(self.order):
+            if isinstance(slot, int):
+                parts.append(_BREAK.join(text if place == last else text[:slot]))
+                del text[:slot]
+            elif left.get(slot):
+                parts.append(left[slot].pop(0))
+        return tuple(part for part in (*parts, *left["image"], *left["file"]) if part)
+
+
+def compose(
+    role: Literal["user", "tool"],
+    parts: Sequence[str | Image | File],
+    tool_call_id: str | None = None,
+) -> Message:
+    """A message whose `parts` are these. Its `content` is the text, with blank lines between."""
+    images = tuple(part for part in parts if isinstance(part, Image))
+    files = tuple(part for part in parts if isinstance(part, File))
+    content = _BREAK.join(part for part in parts if isinstance(part, str))
+    order: list[int | str] = []
+    said: list[str] = []
+    taken = 0
+    for part in parts if images or files else ():
+        if isinstance(part, str):
+            said.append(part)
+            # Paragraphs, and not characters, so that the order outlasts a hook's redaction.
+            count = _BREAK.join(said).count(_BREAK) + 1 - taken
+            taken += count
+            order.append(count + int(order.pop()) if order and type(order[-1]) is int else count)
+        else:
+            order.append("image" if isinstance(part, Image) else "file")
+    return Message(role, content, (), tool_call_id, False, images, "", None, files, tuple(order))

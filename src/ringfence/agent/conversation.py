@@ -9,8 +9,8 @@ from threading import Lock
 from time import time
 from typing import Any, Self
 
+from ringfence._messages.saved import check_history, damaged, dump_message, field, load_message
 from ringfence._runtime.checks import check_limit
-from ringfence.agent.history import check_history, damaged, dump_message, field, load_message
 from ringfence.context import RequestContext, active_document, active_model
 from ringfence.errors import ConflictError, LimitError, NotFoundError, UsageError
 from ringfence.models import Message, Model

@@ -1,6 +1,7 @@
 """Messages, the `Model` protocol, and the providers."""
 
 from ringfence._messages import (
+    File,
     Image,
     Message,
     Model,
@@ -17,6 +18,7 @@ from ringfence.models.scripted import ScriptedModel
 __all__ = [
     "AnthropicModel",
     "FallbackModel",
+    "File",
     "Image",
     "Message",
     "Model",

@@ -51,11 +51,7 @@ def mend(text: str) -> str:
 
 def cached(item: T, key: str, encode: Callable[[T], bytes]) -> bytes:
     """A message's or a tool's bytes. Threads that race here store equal values."""
-    wire: tuple[object, bytes] | None = item._wire  # type: ignore[attr-defined]
-    if wire is None or wire[0] != key:
-        wire = (key, encode(item))
-        object.__setattr__(item, "_wire", wire)
-    return wire[1]
+    return encode(item)
 
 
 def assemble(fields: dict[str, Any], extra: Mapping[str, Any], **lists: list[bytes]) -> bytes:

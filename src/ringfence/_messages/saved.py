@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ringfence._messages.media import File, Image
+from ringfence._messages.values import Message, ToolCall
 from ringfence.errors import UsageError
-from ringfence.models import Image, Message, ToolCall
+
+_ROLES = ("user", "assistant", "tool")
 
 
 def dump_message(message: Message) -> dict[str, Any]:
@@ -24,13 +27,24 @@ def dump_message(message: Message) -> dict[str, Any]:
         images=[image.url for image in message.images],
         reasoning=message.reasoning,
         extra=message.extra,
+        files=[_sparse(url=file.url, name=file.name) for file in message.files],
+        order=list(message.order),
     )
+
+
+def saved_format(message: Message) -> int:
+    """The oldest format that holds this message. A reader of format 1 would drop the rest."""
+    return 2 if message.files or (message.images and message.role == "tool") else 1
 
 
 def load_message(data: object) -> Message:
     role: Any = field(data, "role", str)
-    if role not in ("user", "assistant", "tool"):
+    order = field(data, "order", list, [])
+    if role not in (*_ROLES, "system", "developer"):
         raise damaged("role")
+    if not all(slot in ("image", "file") or (type(slot) is int and slot >= 0) for slot in order):
+        raise damaged("order")
+    files = field(data, "files", list, [])
     calls = (
         ToolCall(
             field(call, "name", str, ""),
@@ -41,7 +55,8 @@ def load_message(data: object) -> Message:
         for call in field(data, "tool_calls", list, [])
     )
     return Message(
-        role,
+        # Format 1 can hold a system message, which Anthropic's models were sent as the user's.
+        role if role in _ROLES else "user",
         field(data, "content", str, ""),
         tuple(calls),
         field(data, "tool_call_id", str | None),
@@ -49,6 +64,8 @@ def load_message(data: object) -> Message:
         tuple(map(Image, field(data, "images", list, []))),
         field(data, "reasoning", str, ""),
         field(data, "extra", dict | None),
+        tuple(File(field(file, "url", str), field(file, "name", str, "")) for file in files),
+        tuple(order),
     )
 
 
@@ -59,6 +76,11 @@ def check_history(messages: Iterable[Message]) -> tuple[Message, ...]:
     for number, message in enumerate((*history, Message("user")), 1):
         if not isinstance(message, Message):
             raise UsageError(f"Message {number} is a {type(message).__name__}. Use Message.")
+        if message.role not in _ROLES:
+            raise UsageError(
+                f"Message {number} has the role {message.role!r:.40}. Use user, assistant or tool. "
+                "A system prompt goes in Agent(instructions=)."
+            )
         if message.role == "tool" and message.tool_call_id in waiting:
             waiting.remove(message.tool_call_id)
         elif message.role == "tool" or waiting:
