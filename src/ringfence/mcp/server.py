@@ -25,6 +25,7 @@ from ringfence.mcp.clients import Clients, Key
 from ringfence.mcp.convert import check_arguments, tool_result
 from ringfence.mcp.http import CLIENT, HttpApp
 from ringfence.tools import Tool, Toolset
+from ringfence.tools.inner import has_own_schema
 from ringfence.tools.tool import Approve
 
 log = logging.getLogger("ringfence")
@@ -141,7 +142,7 @@ class McpServer:
         self, ctx: RequestContext, tool: Tool, arguments: dict[str, Any], threads: Executor
     ) -> types.CallToolResult:
         try:
-            if tool._context_names is None:  # It has a schema of its own, which `invoke` skips.
+            if has_own_schema(tool):
                 check_arguments(tool, arguments)
             value = await tool.invoke(ctx, arguments, approve=self._approve, executor=threads)
             return tool_result(value)

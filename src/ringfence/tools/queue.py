@@ -11,7 +11,7 @@ from threading import RLock, get_ident
 from time import monotonic
 
 from ringfence._runtime.loops import blocked_threads
-from ringfence.context import RequestContext
+from ringfence.context import RequestContext, inner
 from ringfence.errors import ToolError
 
 
@@ -34,8 +34,9 @@ class TurnQueue:
 
     @classmethod
     def of(cls, ctx: RequestContext, key: Hashable) -> TurnQueue:
-        queues = ctx._meter.queues
-        with ctx._meter.lock:
+        meter = inner.meter(ctx)
+        queues = meter.queues
+        with meter.lock:
             queue: TurnQueue = queues.get(key) or queues.setdefault(key, cls())
         return queue
 

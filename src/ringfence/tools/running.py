@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from ringfence._runtime.loops import call_in
 from ringfence.context import ContextExecutor, RequestContext
 from ringfence.errors import ToolError
+from ringfence.tools.base import BaseTool
 from ringfence.tools.queue import TurnQueue
 
-if TYPE_CHECKING:
-    from ringfence.tools.tool import Tool
-
+Started: TypeAlias = Callable[[], Awaitable[None] | None]
 MAX_THREADS = 256
 # The turns and thread pools that this call's callers hold. Waiting for one would deadlock.
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
 
 async def run_guarded(
-    tool: Tool,
+    tool: BaseTool,
     ctx: RequestContext,
     args: tuple[object, ...],
     kwargs: dict[str, Any],
     executor: Executor | None,
+    started: Started | None,
 ) -> Any:
     held = _held.get()
     queue = ticket = None
@@ -47,6 +48,9 @@ async def run_guarded(
     token = _held.set((*held, ticket, pool))
     try:
         ctx.require_open()
+        if started is not None and (begun := started()) is not None:
+            await begun
+            ctx.require_open()
         async with timer:
             if pool is None:
                 _start(timer, tool.timeout)

@@ -6,19 +6,22 @@ import inspect
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from types import NoneType, SimpleNamespace
 from typing import Annotated, Any, NotRequired, cast, get_args, get_type_hints
 
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, NoDefault
 from typing_extensions import TypedDict
 
 from ringfence.context import RequestContext
 from ringfence.errors import UsageError
+from ringfence.tools.arguments import Arguments, CallKey
+from ringfence.tools.arguments import explain as explain
 
 _PLAIN = (NoneType, bool, int, float, str, list, dict, set, tuple, Enum)
 
@@ -27,8 +30,7 @@ _PLAIN = (NoneType, bool, int, float, str, list, dict, set, tuple, Enum)
 class Signature:
     description: str
     parameters: dict[str, Any]
-    context_names: tuple[str, ...]
-    validate: Callable[[bytes | str], dict[str, Any]]
+    arguments: Arguments
 
 
 class _NoTitles(GenerateJsonSchema):
@@ -55,11 +57,13 @@ def unwrapped(fn: Callable[..., Any]) -> Any:
 def read_signature(fn: Callable[..., Any], name: str) -> Signature:
     description, notes = read_docstring(fn)
     fields: dict[str, Any] = {}
-    context_names = []
+    context_names, key_names = [], []
     try:
         for parameter, hint in _parameters(fn, name):
-            if _is_context(hint):
+            if _names(hint, RequestContext):
                 context_names.append(parameter.name)
+            elif _names(hint, CallKey):
+                key_names.append(parameter.name)
             else:
                 fields[parameter.name] = _field(hint, parameter.default)
         arguments = cast("Any", TypedDict)(name, fields)
@@ -75,15 +79,11 @@ def read_signature(fn: Callable[..., Any], name: str) -> Signature:
     for key, spec in schema["properties"].items():
         if note := notes.get(key):
             spec.setdefault("description", note)
-    return Signature(description, schema, tuple(context_names), adapter.validator.validate_json)
-
-
-def explain(error: ValidationError) -> str:
-    """The first few problems, short enough to send to a model."""
-    problems = error.errors(include_url=False, include_context=False, include_input=False)[:10]
-    return "; ".join(
-        f"{'.'.join(map(str, p['loc']))[:100]}: {p['msg']}".removeprefix(": ") for p in problems
-    )
+    returns = Any
+    with suppress(Exception):
+        returns = get_type_hints(unwrapped(fn), include_extras=True).get("return", Any)
+    takes = Arguments(adapter, tuple(context_names), tuple(key_names), returns)
+    return Signature(description, schema, takes)
 
 
 def _parameters(fn: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
@@ -117,8 +117,8 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(fn)
 
 
-def _is_context(hint: Any) -> bool:
-    return hint is RequestContext or any(map(_is_context, get_args(hint)))
+def _names(hint: Any, kind: type) -> bool:
+    return hint is kind or any(_names(part, kind) for part in get_args(hint))
 
 
 def _field(hint: Any, default: Any) -> Any:

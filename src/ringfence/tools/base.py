@@ -1,0 +1,59 @@
+"""What a call needs to know of its tool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from ringfence._runtime.frozen import Frozen
+from ringfence.errors import ToolError
+from ringfence.tools.arguments import Arguments, explain
+
+
+class BaseTool(Frozen):
+    """A tool's fields. `Tool` fills them in, and the steps of a call read them."""
+
+    fn: Callable[..., Any]
+    name: str
+    description: str
+    max_calls: int | None
+    per: Literal["request", "run"]
+    min_interval: float
+    timeout: float | None
+    serial: bool
+    needs_approval: bool
+    idempotent: bool
+    _schema: Mapping[str, Any]
+    _arguments: Arguments
+    _check: Callable[[Mapping[str, Any]], None] | None
+    _pools: dict[int, Executor] | None
+    _direct: bool
+    _wire: tuple[object, bytes] | None
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Any]:
+        """The JSON schema of the arguments."""
+        return deepcopy(self._schema)
+
+    def _with(self, **changes: object) -> Self:
+        """A copy. It copies the schema when that is first read, so it is cheap to make."""
+        other = object.__new__(type(self))
+        state = vars(other)
+        state.update(vars(self), _wire=None, **changes)
+        state["_schema"] = state.pop("parameters", self._schema)
+        return other
+
+    def _parse(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
+        try:
+            values = self._arguments.read(arguments)
+        except ValueError as error:
+            why = explain(error) if isinstance(error, ValidationError) else error
+            raise ToolError(f"Bad arguments for {self.name}: {why}. Correct the call.") from None
+        if self._check is not None:
+            self._check(values)
+        return values

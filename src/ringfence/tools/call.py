@@ -1,0 +1,119 @@
+"""One tool call, in four steps: validate, authorize, reserve, execute."""
+
+from __future__ import annotations
+
+import logging
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from inspect import isawaitable
+from os import urandom
+from typing import Any, TypeAlias
+
+from ringfence._messages import ToolCall
+from ringfence.context import RequestContext, inner
+from ringfence.context.budget import CallStatus
+from ringfence.errors import ToolError
+from ringfence.tools.arguments import CallKey
+from ringfence.tools.base import BaseTool
+from ringfence.tools.running import Started, run_guarded
+
+Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
+log = logging.getLogger("ringfence")
+
+
+async def perform(
+    tool: BaseTool,
+    ctx: RequestContext,
+    call: ToolCall,
+    *,
+    approve: Approve | None = None,
+    executor: Executor | None = None,
+    key: str | None = None,
+    started: Started | None = None,
+    reserved: bool = False,
+) -> Any:
+    """Take a call through its steps in `ctx`, which is current, and return the tool's value.
+
+    What unwinds a run without being an error or a cancellation leaves no record in `ctx.calls`.
+
+    Args:
+        key: The call's `CallKey`. By default it is random.
+        started: Called, and awaited, just before the function. If it raises, that never runs.
+        reserved: An earlier attempt at this call was approved, and took the slot.
+    """
+    ctx.require_open()
+    meter, name = inner.meter(ctx), tool.name
+    failure: CallStatus = "error"
+    try:
+        values = tool._parse(call.arguments)
+        if not reserved:
+            # Nobody is asked to approve a call that a limit would refuse.
+            if tool.needs_approval and not meter.refusal(name, tool.max_calls, tool.per):
+                shown = ToolCall(name, tool._arguments.shown(values, call.arguments), call.id)
+                if not await _authorize(ctx, shown, approve):
+                    failure = "denied"
+                    _warn(ctx, name, "denied", "it was not approved")
+                    raise ToolError(f"{name} was denied: the call was not approved.")
+            if why := meter.take_call(name, tool.max_calls, tool.per):
+                failure = "skipped"
+                _warn(ctx, name, "skipped", why + _advice(tool, ctx))
+                raise ToolError(f"{name} was skipped: {why}. Do not call it again.")
+        value = await _execute(tool, ctx, values, key, executor, started)
+    except CancelledError:
+        meter.record(name, "cancelled")
+        raise
+    except (Exception, SystemExit):
+        meter.record(name, failure)
+        raise
+    meter.record(name, "ok")
+    return value
+
+
+async def _authorize(ctx: RequestContext, call: ToolCall, approve: Approve | None) -> bool:
+    agreed = approve is not None and approve(ctx, call)
+    if (await agreed if isawaitable(agreed) else agreed) is not True:
+        return False
+    ctx.require_open()
+    return True
+
+
+def _execute(
+    tool: BaseTool,
+    ctx: RequestContext,
+    values: dict[str, Any],
+    key: str | None,
+    executor: Executor | None,
+    started: Started | None,
+) -> Awaitable[Any]:
+    takes = tool._arguments
+    args: tuple[object, ...] = ()
+    if takes.adapter is None:
+        args, values = (ctx, values), {}
+    for name in takes.contexts:
+        values[name] = ctx
+    if takes.keys:
+        values |= dict.fromkeys(takes.keys, CallKey(key or urandom(16).hex()))
+    if tool._direct and (started is None or (begun := started()) is None):
+        plain: Awaitable[Any] = tool.fn(*args, **values)
+        return plain
+    # `started` has been called for a direct tool, and only its awaiting is left.
+    return run_guarded(
+        tool, ctx, args, values, executor, (lambda: begun) if tool._direct else started
+    )
+
+
+def _advice(tool: BaseTool, ctx: RequestContext) -> str:
+    used = inner.meter(ctx).counts.get(tool.name, 0)
+    if tool.per == "run" or not tool.max_calls or used < tool.max_calls:
+        return ""
+    return '. All the runs of a request share max_calls; to give each its own, add per="run"'
+
+
+def _warn(ctx: RequestContext, name: str, outcome: str, why: str) -> None:
+    """Log a call that did not run, once for each request, tool and reason."""
+    if not log.hasHandlers():
+        return  # Python would print it for a user who has set up no logging.
+    first = object()
+    if inner.meter(ctx).queues.setdefault(("warned", name, why), first) is first:
+        log.warning("A call to %s was %s in context %s: %s.", name, outcome, ctx.id, why)
