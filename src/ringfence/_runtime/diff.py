@@ -8,7 +8,7 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
-from itertools import count, pairwise, takewhile
+from itertools import pairwise, takewhile
 
 MAX_STEPS = 5_000_000
 _Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
@@ -37,7 +37,8 @@ def _shortest(old: Sequence[str], new: Sequence[str], steps: int) -> list[Match]
     steps += len(old) + len(new) + 1
     # For each diagonal (x - y): how far a path gets, and its equal runs.
     reach: dict[int, tuple[int, _Runs]] = {1: (0, (Match(0, 0, 0), None))}
-    for distance in takewhile(lambda _: steps > 0, count()):
+    distance = 0
+    while True:
         for k in range(-distance, distance + 1, 2):
             if k == -distance or (k != distance and reach[k - 1][0] < reach[k + 1][0]):
                 start, runs = reach[k + 1]
@@ -53,8 +54,8 @@ def _shortest(old: Sequence[str], new: Sequence[str], steps: int) -> list[Match]
             reach[k] = (x, runs)
             steps -= 1 + x - start
             if steps <= 0:
-                break
-    return []
+                return []
+        distance += 1
 
 
 def _in_parts(old: Sequence[str], new: Sequence[str]) -> Iterator[Match]:
