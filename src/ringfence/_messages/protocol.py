@@ -147,10 +147,9 @@ def own_copy(value: V) -> V:
         given = replace(value, tool_calls=calls, extra=copy_json(value.extra))
     elif isinstance(value, ToolCall):
         given = ToolCall(value.name, copy_json(value.arguments), value.id, copy_json(value.extra))
-    elif (
-        isinstance(value, ModelSettings) and (value.extra_body, value.extra_headers) != (None,) * 2
-    ):
-        given = replace(value)  # Building one copies its mappings.
+    elif isinstance(value, ModelSettings):
+        plain = value.extra_body is None and value.extra_headers is None
+        given = value if plain else replace(value)  # Building one copies its mappings.
     return given  # type: ignore[no-any-return]
 
 

@@ -40,8 +40,6 @@ def saved_format(message: Message) -> int:
 def load_message(data: object) -> Message:
     role: Any = field(data, "role", str)
     order = field(data, "order", list, [])
-    if role not in (*_ROLES, "system", "developer"):
-        raise damaged("role")
     if not all(slot in ("image", "file") or (type(slot) is int and slot >= 0) for slot in order):
         raise damaged("order")
     files = field(data, "files", list, [])
@@ -55,7 +53,7 @@ def load_message(data: object) -> Message:
         for call in field(data, "tool_calls", list, [])
     )
     return Message(
-        # Format 1 can hold a system message, which Anthropic's models were sent as the user's.
+        # Format 1 can hold any role, such as "system". It must still open, and be sent.
         role if role in _ROLES else "user",
         field(data, "content", str, ""),
         tuple(calls),
