@@ -33,7 +33,6 @@ class BaseTool(Frozen):
     _check: Callable[[Mapping[str, Any]], None] | None
     _pools: dict[int, Executor] | None
     _direct: bool
-    _wire: tuple[object, bytes] | None
 
     @cached_property
     def parameters(self) -> Mapping[str, Any]:
@@ -44,7 +43,7 @@ class BaseTool(Frozen):
         """A copy. It copies the schema when that is first read, so it is cheap to make."""
         other = object.__new__(type(self))
         state = vars(other)
-        state.update(vars(self), _wire=None, **changes)
+        state.update(vars(self), **changes)
         state["_schema"] = state.pop("parameters", self._schema)
         return other
 

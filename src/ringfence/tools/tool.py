@@ -94,7 +94,6 @@ class Tool(BaseTool):
             # A pool for each tool, so that a slow one cannot starve the others.
             _pools=None if is_async else {},
             _direct=is_async and not (serial or min_interval or timeout is not None),
-            _wire=None,
         )
 
     def __repr__(self) -> str:
