@@ -1,5 +1,7 @@
 """Threads for tests in which the fault would be a deadlock, or a lock that is not taken."""
 
+import multiprocessing
+import sys
 from concurrent.futures import Future, wait
 from threading import Thread
 
@@ -29,3 +31,12 @@ def waits_for(lock, job):
         ended = wait([future], 0.05).done
     future.result(10)
     return not ended
+
+
+def in_fork(check):
+    """Whether the check holds in a forked child. One that hangs is killed."""
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not check()))
+    child.start()
+    child.join(30)
+    child.kill()
+    return child.exitcode == 0

@@ -26,6 +26,12 @@ def call_in(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args: o
         loop.call_soon_threadsafe(fn, *args)
 
 
+def wake(waiter: asyncio.Future[None]) -> None:
+    """End a wait, unless it was cancelled. Call it on the waiter's loop."""
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to its end from sync code, even if this thread's event loop is running."""
     loop = asyncio.new_event_loop()

@@ -1,0 +1,62 @@
+"""Telling data, of which each request can have a copy, from things that it must share."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+from collections import OrderedDict, defaultdict, deque
+from datetime import date, time, timedelta, tzinfo
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType, SimpleNamespace
+from uuid import UUID
+
+from ringfence._runtime.frozen import Frozen
+
+_FIXED = (
+    *(NoneType, EllipsisType, Number, str, bytes, range, date, time, timedelta, tzinfo, Enum),
+    *(PurePath, UUID, re.Pattern, type, FunctionType, BuiltinFunctionType),
+)
+_HOLDERS = (object, tuple, frozenset, list, set, dict, bytearray, SimpleNamespace)
+_DATA_MODULES = ("abc", "argparse", "collections", "collections.abc", "ipaddress", "typing")
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def needs_copy(value: object) -> bool:
+    """Whether this is data that can be changed, so that each user needs a `deepcopy` of it.
+
+    It is not if it is immutable all the way down, or holds anything but data, such as a lock.
+    """
+    seen, queue, changeable = {id(value)}, [value], False
+    for item in queue:
+        if isinstance(item, _FIXED):
+            continue
+        if isinstance(item, Frozen) or not all(map(_holds_data, type(item).__mro__)):
+            return False
+        # What it really holds: its own account, for pickle, may leave a lock out.
+        named = getattr(item, "__dict__", {})
+        held = [p for p in gc.get_referents(item) if p is not type(item) and p is not named]
+        held += named.values()
+        changeable = changeable or _can_change(item, bool(held))
+        queue += {id(part): part for part in held if id(part) not in seen}.values()
+        seen.update(map(id, held))
+    return changeable
+
+
+def _holds_data(kind: type) -> bool:
+    if kind in (*_HOLDERS, deque, defaultdict, OrderedDict) or kind.__module__ in _DATA_MODULES:
+        return True
+    # The standard library's other classes are locks, queues and the like. It does not hold those
+    # that it only built for a caller, as `make_dataclass` does.
+    standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not kind.__flags__ & _WRITTEN_IN_C and (not standard or kind.__module__ == "types")
+
+
+def _can_change(item: object, holds_any: bool) -> bool:
+    if isinstance(item, list | set | dict | bytearray | deque | SimpleNamespace):
+        return True
+    frozen = getattr(getattr(item, "__dataclass_params__", None), "frozen", False)
+    # An object that holds nothing is a sentinel, whose identity is its whole meaning.
+    return holds_any and not (frozen or isinstance(item, tuple | frozenset))

@@ -1,0 +1,69 @@
+import asyncio
+import sqlite3
+import threading
+from collections import Counter, defaultdict, namedtuple
+from dataclasses import dataclass, make_dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from types import SimpleNamespace
+
+import pytest
+from pydantic import BaseModel, ConfigDict
+
+from ringfence import Agent, Budget, PromptCache
+from ringfence._runtime.data import needs_copy
+
+
+class Filter(BaseModel):
+    tags: list[str] = []
+
+
+class FrozenFilter(Filter):
+    model_config = ConfigDict(frozen=True)
+
+
+@dataclass(frozen=True)
+class Box:
+    item: object
+
+
+class Plain:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+
+class Slotted:
+    __slots__ = ("n",)
+
+    def __init__(self):
+        self.n = 1
+
+
+def knot():
+    items = []
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(Filter(), FrozenFilter(), Box([]), ([],), Plain(n=1), Slotted(), SimpleNamespace()),
+        *(Counter(), defaultdict(list), knot(), make_dataclass("Made", ["n"])(1)),
+        namedtuple("Pair", "a b")(1, {"at": datetime.now(UTC), "price": Decimal(1)}),
+    ],
+)
+def test_data_that_can_change(value):
+    assert needs_copy(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(None, "text", (1, ("a",)), Box(1), Budget(), object(), Plain(), len, Filter),
+        *(threading.Lock(), Plain(rows=[], lock=threading.RLock()), [asyncio.Lock()]),
+        *(Box([sqlite3.connect(":memory:")]), PromptCache(), Agent(), asyncio.Queue()),
+    ],
+)
+def test_what_is_fixed_or_is_not_data(value):
+    assert not needs_copy(value)
