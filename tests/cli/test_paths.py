@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_a_name_that_leads_nowhere_says_why(make, monkeypatch):
         raise PermissionError(13, "Permission denied")
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "listdir", refuse)
+        patch.setattr(Path, "iterdir", refuse)
         assert "Permission denied" in paths.targets(["empty"])[0].error
 
 

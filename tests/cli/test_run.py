@@ -313,4 +313,4 @@ def test_mcp_servers_lend_their_tools(model_server, make, per_request, processes
 def test_help_loads_nothing_heavy():
     code = "import sys, ringfence.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"rich", "aiohttp", "mcp", "charset_normalizer", "ringfence.documents"} & set(loaded)
+    assert not {"rich", "aiohttp", "mcp", "chardet", "ringfence.documents"} & set(loaded)

@@ -92,11 +92,50 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp949", "id,name\n1,김철수\n2,이영희\n"),
         ("cp1252", "# Café\n————————\nPrice: €€€€\n"),
         ("cp1252", "größer, ação, «élève», naïve…\n"),
+        ("cp1250", "jméno;město\nJiří Dvořák;Plzeň\n"),
+        ("cp1250", "Zażółć gęślą jaźń. Mieszkam w Łodzi.\n"),
+        ("cp1254", "ad;şehir\nAyşe Yılmaz;İstanbul\nÇağrı Öztürk;Muğla\n"),  # noqa: RUF001
+        ("cp1253", "Καλημέρα κόσμε, τι κάνεις σήμερα;\n"),
+        ("cp1255", "שלום עולם, מה שלומך היום\n"),
+        ("cp1256", "مرحبا بالعالم كيف حالك اليوم\n"),
+        ("cp874", "สวัสดีครับ วันนี้อากาศดี\n"),
+        ("cp950", "姓名,城市\n張三,我們在台北的公司工作\n"),
+        ("cp932", "場所,C:\\Users\\これはテストです~\n"),
+        ("cp1250", "MZDA;jméno;město\n5;Jiří Dvořák;Plzeň\n"),
+        ("cp1251", "1,Order shipped\n" * 2000 + "2,Иван Петров живёт в Москве\n"),
+        ("cp1252", "1,Order shipped\n" * 2000 + "2,café crème\n"),
+        ("cp1252", "\x1b[31mcafé\x1b[0m crème\n"),
     ],
+    ids=lambda value: ascii(value[:12]),
 )
 def test_a_legacy_encoding_is_guessed_and_marked_so(codec, text):
     found = decode(text.encode(codec))
     assert (found.plain, found.guessed) == (text, True)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"plain\n",
+        b"plain\n" * 50_000 + "é".encode(),
+        "é, à ".encode() + b"\xff",
+        b"\x1b[31mred\x1b[0m\n",
+        b"\x1b$B$3$s\x1b(B\n",
+        b"BMI,height\n",
+        b'<meta charset="koi8-r">',
+        b"1,fixed-width name, padded\0\n",
+    ],
+    ids=range(8),
+)
+def test_what_can_be_utf8_is_that_and_no_guess(data):
+    found = decode(data)
+    assert (found.encoding, found.guessed) == ("utf-8", False)
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, как дела\n", "名前,住所\n山田太郎,東京都の新宿区です\n"])
+def test_utf16_with_no_mark_in_other_scripts(codec, text):
+    assert decode(text.encode(codec)).plain == text
 
 
 @pytest.mark.parametrize("named", [None, "cp932"])
@@ -120,11 +159,11 @@ def test_a_named_encoding_is_for_files_that_are_not_unicode():
 @pytest.mark.parametrize(
     ("data", "replace", "encoding", "says"),
     [
-        (b"caf\xe9 x", "\u2192", None, r"U\+2192.*cp1252 cannot hold"),
+        (b"caf\xe9 x", "\u2192", "cp1252", r"U\+2192.*cp1252 cannot hold"),
         (b"x", "\udce9", None, r"U\+DCE9"),
         (b"x", "\0", None, r"U\+0000"),
         (b"x", "\xa5", "shift_jis", r"U\+00A5"),
-        (b"x \x81 caf\xe9", "\ufffd y \ufffd", None, "would lose them"),
+        (b"x \x81 caf\xe9", "\ufffd y \ufffd", "cp1252", "would lose them"),
     ],
 )
 def test_an_edit_that_the_file_cannot_hold_is_refused(data, replace, encoding, says):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ringfence.audit import walk as sources
+from ringfence.audit.walk import files_under
 from ringfence.errors import UsageError
 
 MAX_FILES = 10_000
@@ -27,11 +27,14 @@ class Target:
     error: str | None = None
 
 
-def targets(arguments: Iterable[str]) -> list[Target]:
-    """The files in the order given. Links to one file count as that file."""
+def targets(arguments: Iterable[str], private: Path | None = None) -> list[Target]:
+    """The files in the order given. Links to one file count as that file.
+
+    No walk enters the folder `private`.
+    """
     found: dict[object, Target] = {}
     for argument in arguments:
-        for target in _expand(argument):
+        for target in _expand(argument, private):
             key = _identity(target.name)
             first = found.setdefault(key, target)
             if target.named:
@@ -50,7 +53,7 @@ def _identity(name: str) -> object:
     return (info.st_dev, info.st_ino) if info.st_ino else os.path.realpath(name)
 
 
-def _expand(argument: str) -> Iterator[Target]:
+def _expand(argument: str, private: Path | None) -> Iterator[Target]:
     # A name such as "notes [draft].md" is a file before it is a pattern.
     if os.path.lexists(argument) or glob.escape(argument) == argument:
         names = [argument]
@@ -63,29 +66,28 @@ def _expand(argument: str) -> Iterator[Target]:
             yield Target(name)
             continue
         empty = True
-        for target in _walk(name, sources._inherited(Path(name).resolve())):
+        for target in _walk(name, private):
             empty = False
             yield target
         if empty and name == argument:
             yield Target(name, error="It has no files that are not hidden or ignored. Name them.")
 
 
-def _walk(folder: str, ignores: sources._Ignores) -> Iterator[Target]:
+def _walk(folder: str, private: Path | None) -> Iterator[Target]:
     """Leaves out what nobody means to send to a model, and links, which may lead anywhere."""
-    real = Path(folder).resolve()
-    ignores += sources._ignores_in(real)
-    try:
-        entries = sorted(os.listdir(folder))
-    except OSError as error:
-        yield Target(folder, error=f"{error.strerror}. Check the folder's permissions.")
-        return
-    for entry in entries:
-        path, name = real / entry, entry if folder == "." else os.path.join(folder, entry)
+    top, unread = Path(folder).resolve(), list[Target]()
+
+    def named(path: Path) -> str:
+        inside = "" if path == top else str(path.relative_to(top))
+        return inside if inside and folder == "." else os.path.join(folder, inside)
+
+    def on_error(path: Path, error: OSError) -> None:
+        problem = f"{error.strerror}. Check the folder's permissions."
+        unread.append(Target(named(path).rstrip(os.sep) or os.sep, error=problem))
+
+    def leave_out(path: Path) -> bool:
         # "~$" starts the lock file of a document that is open in Word or Excel.
-        if entry.startswith((".", "~$")) or entry in sources._SKIPPED or os.path.islink(path):
-            continue
-        if not os.path.isdir(path):
-            if not sources._ignored(path, "", ignores):
-                yield Target(name, named=False)
-        elif not sources._passed_over(path, ignores):
-            yield from _walk(name, ignores)
+        return path.name.startswith((".", "~$")) or os.path.islink(path) or path == private
+
+    yield from (Target(named(path), named=False) for path in files_under(top, on_error, leave_out))
+    yield from unread

@@ -1,29 +1,13 @@
 """A file's bytes as plain text for the model, and an edited text as bytes in the same form."""
 
-import codecs
-import io
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ringfence._runtime.diff import Matcher, hunks
+from ringfence.cli.files.encoding import encoded, exactly, identify, is_binary
 from ringfence.errors import UsageError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_OTHER_SCRIPTS = (
-    *("cp1251", "koi8_r", "cp1253", "cp1255", "cp1256", "cp874"),
-    *("cp932", "euc_jp", "gb18030", "cp950", "cp949"),
-)
-_BINARY = "It is a binary file. Export it as text, such as Markdown or CSV."
-_CONTROLS = re.compile(r"[\x00-\x06\x0e-\x19]")
 _UNREADABLE = re.compile(r"[\0\ud800-\udfff]")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
@@ -79,7 +63,7 @@ class Text:
         for at in range(1, len(out)):
             if out[at][0] == "\n" and out[at - 1][-1] == "\r":  # The two would read as one end.
                 out[at] = "\r" + out[at]
-        return self.mark + _encoded("".join(out), self.encoding, self.spellings)
+        return self.mark + encoded("".join(out), self.encoding, self.spellings)
 
     def _as_rows(self, new: str) -> list[str] | None:
         """Its lines with Excel's ends, if the file has those: CRLF, but LF inside quotes."""
@@ -129,100 +113,18 @@ class Text:
 
 def decode(data: bytes, encoding: str | None = None) -> Text:
     """Read a file's bytes. `encoding` is for a file that does not show itself to be Unicode."""
-    mark, known = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", None))
+    mark, codec, guessed = identify(data, encoding)
     body = data[len(mark) :]
-    known = known or _unmarked_utf16(body) or _utf8_or(encoding, body)
-    if body.startswith(b"%PDF-") or (not known and _is_binary(body.decode("latin-1"))):
-        raise NotTextError(_BINARY)
-    codec = known or _guess(body)
-    found = _exactly(body, codec)
+    found = exactly(body, codec)
+    if is_binary(found[0] if found else body.decode(codec, "replace")):
+        raise NotTextError("It is a binary file. Export it as text, such as Markdown or CSV.")
     if found is None:
         raise UsageError(f"It is not valid {codec}. Save it as UTF-8, or check --encoding.")
-    if _is_binary(found[0]):
-        raise NotTextError(_BINARY)
-    return Text(mark, codec, *found, plain=_plain(found[0]), guessed=not known)
-
-
-def _is_binary(text: str) -> bool:
-    """Exports from fixed-width fields leave a NUL here and there, but not among other controls."""
-    nuls, controls = text.count("\0"), len(text) - len(_CONTROLS.sub("", text))
-    if nuls > len(text) // 20 or "\0" * 256 in text:
-        return True
-    return controls - nuls > len(text) // (100 if nuls else 10)
+    return Text(mark, codec, *found, plain=_plain(found[0]), guessed=guessed)
 
 
 def _plain(text: str) -> str:
     return _UNREADABLE.sub("\ufffd", text.replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def _lossless(codec: str) -> str:
-    return "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
-
-
-def _encoded(text: str, codec: str, spellings: Mapping[str, bytes]) -> bytes:
-    if spellings:
-        return b"".join(spellings.get(character) or character.encode(codec) for character in text)
-    return text.encode(codec, _lossless(codec))
-
-
-def _exactly(data: bytes, codec: str) -> tuple[str, dict[str, bytes]] | None:
-    """The text, and the spellings with which it encodes to these very bytes."""
-    with suppress(UnicodeError):
-        text, spellings = data.decode(codec, _lossless(codec)), dict[str, bytes]()
-        if (usual := _encoded(text, codec, {})) != data:
-            if len(usual) != len(data):
-                return None
-            # Shift JIS and Big5 have two codes for some characters, and Windows picks the other.
-            source = io.BytesIO(data)
-            for character in text:
-                size = len(spellings.get(character) or _encoded(character, codec, {}))
-                spellings[character] = source.read(size)
-            if _encoded(text, codec, spellings) != data:
-                return None
-        return text, spellings
-    return None
-
-
-def _utf8_or(named: str | None, data: bytes) -> str | None:
-    """UTF-8 if it is that. Unless another is named, a paste or a cut may have left stray bytes."""
-    good = data.decode("utf-8", "ignore")
-    stray = len(data) - len(good.encode())
-    sequences = len(good) - len(good.encode("ascii", "ignore"))
-    if named and (stray or not sequences):
-        return named.removesuffix("-sig")
-    return "utf-8" if sequences > stray or not stray else None
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    """Spaces, digits and line ends put zeros in every other byte, and binary data has controls."""
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(data) // 40):
-        codec = "utf-16-be" if even > odd else "utf-16-le"
-        with suppress(UnicodeError):
-            text = data.decode(codec)
-            # One NUL in each fixed-width row looks the same, but its separators would vanish.
-            left = 2 * sum(map(text.count, " ,")) >= sum(map(data.count, b" ,"))
-            if (left or max(even, odd) > len(data) // 4) and not _CONTROLS.search(text):
-                return codec
-    return None
-
-
-def _guess(data: bytes) -> str:
-    """Western text has its accents here and there. Other scripts have whole words of high bytes."""
-    sample = b"".join(re.findall(rb"[\x80-\xff][^\r\n]{0,200}\s?", data)[:200])
-    high = re.findall(rb"[\x80-\xff]", sample)
-    dense = re.findall(rb"[\x80-\xff]{4,}|(?:[\x81-\x83][@-\xfc]){2,}", sample)
-    # A row of dashes, bullets or hard spaces is not a word.
-    if 3 * sum(len(run) for run in dense if len(set(run)) > 2) > len(high):
-        from charset_normalizer import from_bytes
-
-        # Any Shift JIS is valid cp949 too, but as syllables that Korean hardly uses.
-        rare = 4 * sum(byte < b"\xa1" for byte in high) > len(high)
-        names = [name for name in _OTHER_SCRIPTS if not (rare and name == "cp949")]
-        for match in from_bytes(data, cp_isolation=names):
-            if _exactly(data, match.encoding):
-                return codecs.lookup(match.encoding).name
-    return "cp1252"
 
 
 def lines(text: str) -> list[str]:
