@@ -52,7 +52,7 @@ def test_overriding_and_taking_a_snapshot():
     [
         lambda ctx: ctx.usage,
         lambda ctx: ctx.calls,
-        lambda ctx: ctx._meter.add_tokens(1, 1, 0),
+        lambda ctx: ctx._meter.charge(1, 1, 0, None),
         lambda ctx: ctx._meter.record("tool", "ok"),
         lambda ctx: TurnQueue.of(ctx, "tool"),
     ],

@@ -208,7 +208,6 @@ def test_a_fork_outlives_its_request_with_portable_values_only():
     ("made", "read"),
     [
         ("PromptCache", lambda ctx: ctx.prompt_cache),
-        ("Meter", lambda ctx: ctx._meter),
         ("urandom", lambda ctx: ctx.id),
     ],
 )

@@ -69,7 +69,9 @@ def test_a_model_object_and_an_oversized_value_are_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
+        ({"version": 2}, "quota"),
+        ({"made": ["nothing"]}, "made values"),
         ({"version": None}, "not a snapshot"),
         ({"owner": 1}, "owner"),
         ({"calls": {"send": None}}, "count for 'send'"),

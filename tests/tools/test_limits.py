@@ -48,7 +48,7 @@ async def test_bad_arguments_take_no_slot_and_a_started_call_keeps_its_slot():
     ("check", "take"),
     [
         ("refusal", lambda meter: meter.take_call("t", None) is None),
-        ("left", lambda meter: meter.take_turn() is None),
+        ("_used_up", lambda meter: meter.take_turn() is None),
     ],
 )
 def test_two_threads_cannot_both_take_the_last_slot(monkeypatch, check, take):

@@ -3,7 +3,9 @@
 from ringfence.errors import UsageError
 
 
-def check_limit(name: str, value: object, *, whole: bool = True, least: int = 0) -> None:
+def check_limit(
+    name: str, value: object, *, whole: bool = True, least: int = 0, unit: str = "seconds"
+) -> None:
     """Refuse a limit that is neither `None` nor a finite number of at least `least`."""
     if value is None or (
         isinstance(value, int if whole else (int, float))
@@ -11,5 +13,5 @@ def check_limit(name: str, value: object, *, whole: bool = True, least: int = 0)
         and least <= value < 2**63
     ):
         return
-    kind = "a whole number" if whole else "a number of seconds"
+    kind = "a whole number" if whole else f"a number of {unit}"
     raise UsageError(f"{name} is {value!r:.40}. Use {kind}, {least} or more.")

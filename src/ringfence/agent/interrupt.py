@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from time import monotonic
 from typing import Literal, Self
 
 from ringfence._runtime.loops import call_in
@@ -30,8 +29,8 @@ class Interrupt:
         self._task = task = asyncio.current_task()
         self._before = task.cancelling() if task else 0
         self._ctx._on_cancel = self._closed
-        if task and (deadline := self._ctx._meter.deadline) is not None:
-            self._timer = task.get_loop().call_later(deadline - monotonic(), self._fire, "timeout")
+        if task and (left := self._ctx._meter.time_left()) is not None:
+            self._timer = task.get_loop().call_later(left, self._fire, "timeout")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:

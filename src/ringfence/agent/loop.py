@@ -12,7 +12,6 @@ from ringfence.agent.hooks import wrapped
 from ringfence.agent.interrupt import Interrupt
 from ringfence.agent.results import RunResult, StopReason
 from ringfence.context import RequestContext, active_document, active_model
-from ringfence.context.budget import CALLS
 from ringfence.context.current import get_current
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import Message, Model, ModelReply, ModelRequest
@@ -93,7 +92,7 @@ class Run:
             text = self.history[-1].content
             if calls := self.history[-1].tool_calls:
                 # The model had its chance to answer after the last allowed call.
-                spent = meter.left(CALLS) == 0
+                spent = meter.calls_left() == 0
                 await Calls(self, calls, tools).finish()
                 if spent:
                     return "budget"
@@ -168,7 +167,7 @@ class Run:
     def _charged(self, reply: ModelReply) -> ModelReply:
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
-        self._meter.add_tokens(reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+        self._meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, None)
         return reply
 
     def _result(self, reason: StopReason) -> RunResult[Any]:

@@ -1,93 +1,65 @@
-"""What a request may spend, and what it has spent."""
+"""The account in which a request's limits are checked and taken."""
 
 from __future__ import annotations
 
-from _thread import RLock
+import time
 from collections.abc import Hashable
-from dataclasses import dataclass
-from math import inf
-from time import monotonic
-from typing import Any, Literal, TypeAlias
+from threading import RLock
+from typing import Any, Literal, TypeVar
 
-from ringfence._runtime.checks import check_limit
-from ringfence._runtime.frozen import quick_init
+from ringfence.context.amounts import Budget, CallRecord, CallStatus, Usage, dollars
+from ringfence.context.deadline import Deadline
 from ringfence.errors import LimitError, UsageError
 
-CallStatus: TypeAlias = Literal["ok", "error", "skipped", "denied", "cancelled"]
+# Pickles find the values under this module's name.
+__all__ = ["Budget", "CallRecord", "CallStatus", "Meter", "Usage"]
 MAX_CALL_RECORDS = 1000
 MAX_DEPTH = 64
-TURNS, CALLS, TOKENS, _OUTPUT, _CACHED = range(5)
+N = TypeVar("N", int, float)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Budget:
-    """Limits for a context and all that runs under it. `None` is no limit.
+class _Spent:
+    """What has been spent under one context."""
 
-    Attributes:
-        max_turns: Model calls.
-        max_tool_calls: Tool calls that start.
-        max_tokens: Input and output tokens. Soft: tokens are known only after a reply.
-        timeout: Seconds from the making of the context.
-    """
+    __slots__ = ("cached", "calls", "cost", "input", "output", "priced", "turns")
 
-    max_turns: int | None = None
-    max_tool_calls: int | None = None
-    max_tokens: int | None = None
-    timeout: float | None = None
-
-    def __post_init__(self) -> None:
-        check_limit("max_turns", self.max_turns)
-        check_limit("max_tool_calls", self.max_tool_calls)
-        check_limit("max_tokens", self.max_tokens)
-        check_limit("timeout", self.timeout, whole=False)
-
-
-@quick_init
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """What a context and its children have spent. `cached_tokens` is part of `input_tokens`."""
-
-    turns: int = 0
-    tool_calls: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-
-    @property
-    def tokens(self) -> int:
-        """Input and output tokens together."""
-        return self.input_tokens + self.output_tokens
-
-
-@dataclass(frozen=True, slots=True)
-class CallRecord:
-    """How one tool call ended."""
-
-    name: str
-    status: CallStatus
+    def __init__(self) -> None:
+        self.turns = self.calls = self.input = self.output = self.cached = 0
+        self.cost = 0.0  # Of the replies whose price is known.
+        self.priced = True
 
 
 class Meter:
-    """One context's account. A charge is checked against every ancestor's, and added to each."""
+    """One context's account. A charge is checked against every ancestor's, and added to each.
+
+    Attributes:
+        lock: One for the request and its forks, as `counts` and `queues` are.
+        counts: Calls by the tool's name, and services' slots by any other key.
+        run_counts: Calls by name, for tools whose limit is per run. A run replaces it.
+        queues: For services to keep what goes with the limits, such as a tool's queue.
+        limits_cost: Whether this budget, or one above it, has a `max_cost`.
+    """
 
     __slots__ = (
-        *("_caps", "_records", "_tallies", "counts", "deadline", "lock", "queues", "run_counts"),
+        *("_caps", "_carried", "_deadline", "_records", "_spent"),
+        *("counts", "limits_cost", "lock", "queues", "run_counts"),
     )
 
     def __init__(self, parent: Meter | None, budget: Budget | None) -> None:
-        tally = [0, 0, 0, 0, 0]
+        own = _Spent()
+        self._carried: Usage | None = None
         if parent is None:
-            # The first four are shared by the whole request.
             self.lock = RLock()  # The garbage collector may end a call while this is held.
             self._records: list[tuple[str, CallStatus]] = []
             self.counts: dict[Hashable, int] = {}
             self.queues: dict[Hashable, Any] = {}
-            self.run_counts: dict[Hashable, int] = {}  # A run gives its context a new one.
-            self._tallies: tuple[list[int], ...] = (tally,)
-            self._caps: tuple[tuple[tuple[int | None, ...], list[int]], ...] = ()
-            self.deadline: float | None = None
+            self.run_counts: dict[Hashable, int] = {}
+            self.limits_cost = False
+            self._spent: tuple[_Spent, ...] = (own,)
+            self._caps: tuple[tuple[Budget, _Spent], ...] = ()
+            self._deadline: Deadline | None = None
         else:
-            if len(parent._tallies) >= MAX_DEPTH:
+            if len(parent._spent) >= MAX_DEPTH:
                 raise LimitError(
                     f"Contexts are nested more than {MAX_DEPTH} deep. Look for an agent that calls "
                     "itself, or make each child from the same parent."
@@ -97,34 +69,88 @@ class Meter:
             self.counts = parent.counts
             self.queues = parent.queues
             self.run_counts = parent.run_counts
-            self._tallies = (tally, *parent._tallies)
+            self.limits_cost = parent.limits_cost
+            self._spent = (own, *parent._spent)
             self._caps = parent._caps
-            self.deadline = parent.deadline
+            self._deadline = parent._deadline
         if budget is not None:
-            if not isinstance(budget, Budget):
-                raise UsageError(f"budget is {budget!r:.40}. Use ringfence.Budget(...).")
-            self._caps += (((budget.max_turns, budget.max_tool_calls, budget.max_tokens), tally),)
-            if budget.timeout is not None:
-                self.deadline = min(monotonic() + budget.timeout, self.deadline or inf)
+            check_budget(budget)
+            self._caps += ((budget, own),)
+            self.limits_cost |= budget.max_cost is not None
+            timeout, before = budget.timeout, self._deadline
+            if timeout is not None and (before is None or timeout < before.left()):
+                self._deadline = Deadline(timeout)
 
-    def left(self, what: int) -> int | None:
-        """How many `TURNS`, `CALLS` or `TOKENS` the tightest budget still allows."""
+    @property
+    def deadline(self) -> float | None:
+        """When the time is up, as `time.monotonic()` counts now."""
+        return None if self._deadline is None else time.monotonic() + self._deadline.left()
+
+    def time_left(self) -> float | None:
+        """Seconds until the deadline, or 0. Set timers by this: it follows a faked clock."""
+        return None if self._deadline is None else self._deadline.left()
+
+    def calls_left(self) -> int | None:
+        """How many tool calls the tightest budget still allows."""
         left = None
-        for caps, tally in self._caps:
-            if (cap := caps[what]) is not None and (left is None or cap - tally[what] < left):
-                left = max(cap - tally[what], 0)
+        for budget, spent in self._caps:
+            left = _tighter(left, budget.max_tool_calls, spent.calls)
         return left
+
+    def remaining(self) -> Budget:
+        turns = tokens = cost = None
+        with self.lock:
+            for budget, spent in self._caps:
+                turns = _tighter(turns, budget.max_turns, spent.turns)
+                tokens = _tighter(tokens, budget.max_tokens, spent.input + spent.output)
+                cost = _tighter(cost, budget.max_cost, spent.cost)
+            return Budget(
+                max_turns=turns,
+                max_tool_calls=self.calls_left(),
+                max_tokens=tokens,
+                timeout=self.time_left(),
+                max_cost=cost and dollars(cost),
+            )
 
     def take_turn(self) -> Literal["timeout", "budget"] | None:
         """Reserve a model call, or say what forbids it."""
-        if self.deadline is not None and monotonic() >= self.deadline:
+        if self._deadline is not None and not self._deadline.left():
             return "timeout"
         with self.lock:
-            if self._caps and (self.left(TURNS) == 0 or self.left(TOKENS) == 0):
+            if self._caps and self._used_up():
                 return "budget"
-            for tally in self._tallies:
-                tally[TURNS] += 1
+            for spent in self._spent:
+                spent.turns += 1
         return None
+
+    def _used_up(self) -> bool:
+        for cap, spent in self._caps:
+            if (
+                (cap.max_turns is not None and spent.turns >= cap.max_turns)
+                or (cap.max_tokens is not None and spent.input + spent.output >= cap.max_tokens)
+                or (cap.max_cost is not None and spent.cost >= cap.max_cost)
+            ):
+                return True
+        return False
+
+    def charge(
+        self, input_tokens: int, output_tokens: int, cached_tokens: int, cost: float | None
+    ) -> None:
+        """Add a reply. Its cost is `None` if the model's price is unknown."""
+        with self.lock:
+            for spent in self._spent:
+                spent.input += input_tokens
+                spent.output += output_tokens
+                spent.cached += cached_tokens
+                if cost is None:
+                    spent.priced = False
+                else:
+                    spent.cost = dollars(spent.cost + cost)
+
+    def carry_in(self, usage: Usage) -> None:
+        """Add a run's earlier attempts to this meter's `usage()` alone. No cap counts them."""
+        with self.lock:
+            self._carried = (self._carried or Usage()) + usage
 
     def refusal(self, name: str, max_calls: int | None, per: str = "request") -> str | None:
         """Why a call to this tool cannot start now, if it cannot."""
@@ -132,9 +158,9 @@ class Meter:
         if max_calls is not None and counts.get(name, 0) >= max_calls:
             return f"its limit of {max_calls} call(s) for this {per} is used up"
         if self._caps:
-            if self.left(CALLS) == 0:
+            if self.calls_left() == 0:
                 return "this request's budget of tool calls is used up"
-            if self.deadline is not None and monotonic() >= self.deadline:
+            if self.time_left() == 0:
                 return "this request's time is up"
         return None
 
@@ -149,8 +175,8 @@ class Meter:
             self.counts[name] = self.counts.get(name, 0) + 1
             if per == "run":
                 self.run_counts[name] = self.run_counts.get(name, 0) + 1
-            for tally in self._tallies:
-                tally[CALLS] += 1
+            for spent in self._spent:
+                spent.calls += 1
         return None
 
     def take_slot(self, key: Hashable, limit: int | None) -> bool:
@@ -161,13 +187,6 @@ class Meter:
                 return False
             self.counts[key] = taken + 1
         return True
-
-    def add_tokens(self, input_tokens: int, output_tokens: int, cached_tokens: int) -> None:
-        with self.lock:
-            for tally in self._tallies:
-                tally[TOKENS] += input_tokens + output_tokens
-                tally[_OUTPUT] += output_tokens
-                tally[_CACHED] += cached_tokens
 
     def record(self, name: str, status: CallStatus) -> None:
         with self.lock:
@@ -182,5 +201,18 @@ class Meter:
 
     def usage(self) -> Usage:
         with self.lock:
-            turns, calls, tokens, output, cached = self._tallies[0]
-        return Usage(turns, calls, tokens - output, output, cached)
+            own = self._spent[0]
+            cost = own.cost if own.priced else None
+            usage = Usage(own.turns, own.calls, own.input, own.output, own.cached, cost=cost)
+            return usage if self._carried is None else usage + self._carried
+
+
+def check_budget(budget: object) -> None:
+    if budget is not None and not isinstance(budget, Budget):
+        raise UsageError(f"budget is {budget!r:.40}. Use ringfence.Budget(...).")
+
+
+def _tighter(left: N | None, cap: N | None, spent: N) -> N | None:
+    return (
+        left if cap is None or (left is not None and left <= cap - spent) else max(cap - spent, 0)
+    )

@@ -1,35 +1,26 @@
-"""Which request is current."""
+"""Which request is current, and how a `with` block gives its place back."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any
+import gc
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar, Token
+from typing import Any
 
 from ringfence.errors import ContextClosedError, NoContextError
 
-if TYPE_CHECKING:
-    from ringfence.context.request import RequestContext
-
-current: ContextVar[RequestContext | None] = ContextVar("ringfence.request", default=None)
+# A RequestContext, or None. That class is built on this module; `inner` has these with types.
+current: ContextVar[Any] = ContextVar("ringfence.request", default=None)
 # Python binds a method anew at each call on an imported name: a third of a variable's read.
 get_current = current.get
 # The cached prompt that is being built here. Its builder sees no request.
 building: ContextVar[Any] = ContextVar("ringfence.building", default=None)
-
-
-def current_context() -> RequestContext:
-    """The context of the running request.
-
-    Raises:
-        NoContextError: There is none.
-        ContextClosedError: Its request has ended.
-    """
-    ctx = current.get()
-    if ctx is None:
-        raise no_context("current_context() was called")
-    if ctx._closed:
-        raise closed_error()
-    return ctx
+# Contexts that were left while a later one was current, each with the one that came before it.
+_overtaken: ContextVar[tuple[tuple[object, object], ...]] = ContextVar("ringfence.left", default=())
+_probe: ContextVar[None] = ContextVar("ringfence.probe")
+_MAX_OVERTAKEN = 1000
 
 
 def no_context(what: str) -> NoContextError:
@@ -52,15 +43,60 @@ def closed_error() -> ContextClosedError:
     )
 
 
-def leave(token: Token[Any], ours: RequestContext) -> None:
-    """Undo one `current.set(ours)`. Never raises, wherever and whenever it is called."""
-    now = current.get()
-    # A generator that is collected late must not unseat a live request that came after it.
-    if now is ours or (now is not None and now._closed):
-        try:  # noqa: SIM105 (this runs for every request, and suppress() is slow)
+def leave(token: Token[Any], ours: object) -> None:
+    """Undo one `current.set(ours)`, wherever and whenever it is called."""
+    if get_current() is ours and not _overtaken.get():
+        try:
             current.reset(token)
+            return
         except ValueError:
-            pass  # Left from another task: that task's context was never changed.
+            pass  # It was set in another Context.
+
+    def undo() -> bool:
+        now = get_current()
+        before = None if token.old_value is Token.MISSING else token.old_value
+        if now is not ours and not (now is not None and now.closed):
+            # A generator that ends late must not unseat a live request that came after it.
+            if now is not None:
+                _overtaken.set((*_overtaken.get()[-_MAX_OVERTAKEN:], (ours, before)))
+            return now is not None
+        overtaken = dict(_overtaken.get())
+        while before in overtaken:
+            before = overtaken.pop(before)
+        _overtaken.set(tuple(overtaken.items()))
+        current.set(before)
+        return False
+
+    if where_set(token, undo):
+        warn_of_order("A RequestContext")
+
+
+def where_set(token: Token[Any], undo: Callable[[], bool]) -> bool:
+    """Call `undo` in the `Context` in which the token was made.
+
+    A generator shares its reader's `Context`, but once dropped it is closed from another task.
+    """
+    home = _context_of(token)
+    _probe.reset(probe := _probe.set(None))
+    if home is _context_of(probe):
+        return undo()
+    with suppress(RuntimeError):  # It is running on another thread, and only that may change it.
+        return home.run(undo)
+    return False
+
+
+def _context_of(token: Token[Any]) -> Context:
+    # A token holds its Context, but has no attribute for it.
+    return next(held for held in gc.get_referents(token) if isinstance(held, Context))
+
+
+def warn_of_order(what: str) -> None:
+    warnings.warn(
+        f"{what} was left while a later one was still current, so code inside it may have run "
+        "with the wrong one. If a generator opens it, decorate that with @ringfence.isolated.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 class Binding:
@@ -68,10 +104,10 @@ class Binding:
 
     __slots__ = ("_ctx", "_token")
 
-    def __init__(self, ctx: RequestContext) -> None:
+    def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
 
-    def __enter__(self) -> RequestContext:
+    def __enter__(self) -> Any:
         self._ctx.require_open()
         self._token = current.set(self._ctx)
         return self._ctx

@@ -5,12 +5,23 @@ No other package touches a context's private attributes: what one needs is named
 
 from __future__ import annotations
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from contextvars import ContextVar
+from inspect import iscoroutine
 from typing import Any
 
+from ringfence.context import current as _current
+from ringfence.context import snapshots
+from ringfence.context.amounts import Budget
 from ringfence.context.budget import Meter
 from ringfence.context.request import RequestContext
 from ringfence.context.variables import RequestVar
+from ringfence.errors import UsageError
+
+current: ContextVar[RequestContext | None] = _current.current
+# Unlike `current_context`, it also gives one that has closed.
+get_current: Callable[[], RequestContext | None] = _current.get_current
 
 
 def meter(ctx: RequestContext) -> Meter:
@@ -18,14 +29,29 @@ def meter(ctx: RequestContext) -> Meter:
     return ctx._meter
 
 
+def quota(ctx: RequestContext) -> Any:
+    """The request's `Quota`, or `None`."""
+    return ctx._quota
+
+
 def root(ctx: RequestContext) -> RequestContext:
     """The request that a child belongs to."""
     return ctx._root or ctx
 
 
-def prepare_run(caller: RequestContext) -> RequestContext:
+def parent(ctx: RequestContext) -> RequestContext | None:
+    """The context that this one closes with."""
+    return ctx._parent if isinstance(ctx._parent, RequestContext) else None
+
+
+def began(ctx: RequestContext) -> float:
+    """The `time.time()` at which the request was made. A fork has that of its request."""
+    return ctx._began
+
+
+def prepare_run(caller: RequestContext, budget: Budget | None = None) -> RequestContext:
     """A run's context, with the caller's values as they are now. `adopt` it when the run starts."""
-    child = caller._offspring(None)
+    child = caller._offspring(budget)
     child._meter.run_counts = {}
     return child
 
@@ -45,6 +71,64 @@ def on_cancel(ctx: RequestContext, cancel: Callable[[], object] | None) -> None:
     ctx._on_cancel = cancel
 
 
+def closer_loops(ctx: RequestContext) -> list[AbstractEventLoop]:
+    """The event loops on which its `on_close` callbacks were added."""
+    return [loop for _, loop in ctx._closers if loop is not None]
+
+
+def leave(ctx: RequestContext) -> None:
+    """Undo its `__enter__`, without closing it."""
+    ctx._leave()
+
+
 def last_value(ctx: RequestContext, var: RequestVar[Any]) -> Any:
     """What was last set in the context, or `None`. It works after closing, and sees no override."""
-    return ctx._values.get(var._key)
+    return (ctx._shared if var._shared else ctx._values).get(var._key)
+
+
+def snapshot(ctx: RequestContext) -> dict[str, Any]:
+    """`ctx.snapshot()`, but it also works after closing."""
+    return snapshots.dump(ctx)
+
+
+def portable_mark(ctx: RequestContext) -> object:
+    """Equal to an earlier mark unless the document, model or a portable variable has changed."""
+    return snapshots.mark(ctx)
+
+
+def claim(
+    made: object, owner: str | None, *, client: object = None, named: bool = True
+) -> RequestContext:
+    """Check what a user's `context=` function returned, and keep it for one caller.
+
+    A refused context is left open, since it may be someone else's.
+
+    Args:
+        made: What the function returned.
+        owner: Who the work is for. No context of one request ever goes to two owners.
+        client: Who may be given this very context again. By default nobody may.
+        named: Whether `made.owner` must be `owner`.
+    """
+    if not isinstance(made, RequestContext):
+        if iscoroutine(made):
+            made.close()  # Or it would also warn that it was never awaited.
+        raise UsageError(
+            f"context= returned a {type(made).__name__}. It must be a plain function that "
+            "returns a new RequestContext."
+        )
+    if named and made.owner != owner:
+        raise UsageError(
+            "context= returned a request with another owner. Pass on the owner that it is given."
+        )
+    client = object() if client is None else client
+    with made._lock:
+        request = root(made)
+        request._claim, made._claim = request._claim or {}, made._claim or {}
+        ours = request._claim.setdefault("owner", owner) == owner
+        if not ours or made._claim.setdefault("client", client) != client:
+            raise UsageError(
+                "context= returned a context that another caller has. Make a new RequestContext "
+                "in each call."
+            )
+    made.require_open()
+    return made

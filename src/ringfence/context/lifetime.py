@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from inspect import isawaitable
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from ringfence._runtime.loops import run_blocking, running_loop
 from ringfence.context.current import Binding, closed_error
@@ -112,7 +112,7 @@ class Lifetime:
             if child is not None:
                 yield from child._wind_down()
             if closer is not None:
-                with Binding(cast("Any", self)):  # Whoever closes it may be in another request.
+                with Binding(self):  # Whoever closes it may be in another request.
                     yield closer
 
 

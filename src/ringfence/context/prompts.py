@@ -46,7 +46,7 @@ def cached_prompt(fn: F) -> F:
 
     def cache() -> PromptCache:
         if (ctx := get_current()) is not None:
-            return ctx.prompt_cache
+            return cast("PromptCache", ctx.prompt_cache)
         if (build := building.get()) is not None and build.cache is not None:
             return cast("PromptCache", build.cache)
         raise no_context(f"The cached prompt {fn.__name__} was called")
@@ -56,7 +56,9 @@ def cached_prompt(fn: F) -> F:
             args = builder.arguments(args, kwargs)
         # The usual case is read here: `cache()` would add a third to the cost of a hit.
         ctx = get_current()
-        ready = None if ctx is None or ctx._closed else (ctx._root or ctx)._cache
+        ready: PromptCache | None = (
+            None if ctx is None or ctx._closed else (ctx._root or ctx)._cache
+        )
         return (ready or cache())._get(builder, args)
 
     async def acall(*args: Any, **kwargs: Any) -> str:

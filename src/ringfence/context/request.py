@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from _thread import RLock  # threading.RLock is a function around this, at thrice the cost.
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from contextvars import Token
 from os import urandom
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from ringfence._messages import Model
 from ringfence.context import snapshots
-from ringfence.context.budget import Budget, CallRecord, Meter, Usage
+from ringfence.context.amounts import Budget, CallRecord, Usage
+from ringfence.context.budget import Meter
 from ringfence.context.cache import PromptCache
 from ringfence.context.current import Binding, closed_error, current, leave
-from ringfence.context.lifetime import Lifetime
-from ringfence.context.variables import UNSET, RequestVar, active_document, active_model
+from ringfence.context.state import ContextState
+from ringfence.context.variables import UNSET, RequestVar, active_document, active_model, assign
 from ringfence.errors import UsageError
 
 Values: TypeAlias = Mapping[RequestVar[Any], Any]
 
 
-class RequestContext(Lifetime):
+class QuotaLike(Protocol):
+    """A `ringfence.limits.Quota`, which is built on this package."""
+
+    async def spent(self, ctx: RequestContext, /) -> Usage: ...
+
+
+class RequestContext(ContextState):
     """One request's state. It inherits nothing, even when it is opened inside another.
 
     It is open from now until its `with` (or `async with`) ends, or until `close()`.
@@ -33,12 +38,10 @@ class RequestContext(Lifetime):
         prompt_cache: A cache to share with other requests. By default it has its own.
         budget: Limits for everything that runs in it.
         values: First values for your own variables.
+        quota: What its owner may spend over all requests and workers.
     """
 
-    __slots__ = (
-        *("_account", "_cache", "_id", "_made", "_overridden", "_owner", "_root", "_shared"),
-        *("_token", "_values", "_write_lock", "__weakref__"),
-    )
+    __slots__ = ()
 
     def __init__(
         self,
@@ -49,25 +52,17 @@ class RequestContext(Lifetime):
         prompt_cache: PromptCache | None = None,
         budget: Budget | None = None,
         values: Values | None = None,
+        quota: QuotaLike | None = None,
     ) -> None:
         if owner is not None and not (isinstance(owner, str) and owner):
             raise UsageError(f"owner is {owner!r:.40}. Use text, such as str(user.id), or None.")
-        Lifetime.__init__(self, RLock())
-        self._owner = owner
-        self._root: RequestContext | None = None
-        self._values: dict[Any, Any] = {active_document: document, active_model: model}
-        self._made: dict[Any, Any] | None = None
-        self._shared: dict[Any, Any] = {}
-        self._overridden: tuple[RequestVar[Any], ...] = ()
-        # Users' functions run under this lock, so limits and closing never wait for it.
-        self._write_lock = RLock()
-        self._token: Token[Any] | None = None
-        # Made on first use: most requests never ask for all three.
-        self._id: str | None = None
-        self._cache = prompt_cache
-        self._account = None if budget is None else Meter(None, budget)
+        if quota is not None and not hasattr(quota, "spent"):
+            raise UsageError(f"quota is {quota!r:.40}. Use ringfence.limits.Quota(...).")
+        ContextState.__init__(self, None, budget)
+        self._owner, self._quota, self._cache = owner, quota, prompt_cache
+        self._values = {active_document: document, active_model: model}
         if values:
-            self._assign(values)
+            assign(self, values)
 
     def __repr__(self) -> str:
         return f"<RequestContext {self.id} owner={self._owner!r}{' closed' * self._closed}>"
@@ -129,11 +124,9 @@ class RequestContext(Lifetime):
         return self._meter.calls()
 
     @property
-    def _meter(self) -> Meter:
-        if self._account is None:
-            with self._lock:
-                self._account = self._account or Meter(None, None)
-        return self._account
+    def remaining(self) -> Budget:
+        """What the tightest budgets over this context still allow. `None` is no limit."""
+        return self._meter.remaining()
 
     def require_owner(self) -> str:
         """The owner, for a service that keeps records by owner. It refuses a closed context."""
@@ -165,25 +158,26 @@ class RequestContext(Lifetime):
         if model is not UNSET:
             child._values[active_model] = model
         if values:
-            child._assign(values)
+            assign(child, values)
         self._adopt(child)
         return child
 
     def fork(self, *, values: Values | None = None) -> RequestContext:
         """A new request, for work that outlives this one.
 
-        It has this one's owner, document, model, prompt cache and portable variables, and it spends
-        this one's limits, under its deadline. Closing either leaves the other open.
+        It has this one's owner, document, model, prompt cache, quota and portable variables, and it
+        spends this one's limits, under its deadline. Closing either leaves the other open.
         """
         fork = RequestContext(
             owner=self._owner,
             document=self.document,
             model=self.model,
             prompt_cache=self.prompt_cache,
+            quota=self._quota,
         )
         snapshots.load_values(fork, snapshots.portable_values(self))
-        fork._account = Meter(self._meter, None)
-        fork._assign(values or {})
+        fork._meter, fork._began = Meter(self._meter, None), self._began
+        assign(fork, values or {})
         return fork
 
     def snapshot(self) -> dict[str, Any]:
@@ -192,6 +186,7 @@ class RequestContext(Lifetime):
         It holds the owner, the document, the model's name, what is left of the budget, the call
         counts and the portable variables. It refuses a `Model` object: its endpoint would be lost.
         """
+        self.require_open()
         return snapshots.dump(self)
 
     @classmethod
@@ -202,19 +197,29 @@ class RequestContext(Lifetime):
         prompt_cache: PromptCache | None = None,
         budget: Budget | None = None,
         values: Values | None = None,
+        quota: QuotaLike | None = None,
     ) -> Self:
-        """A new request from a snapshot, with its own copy of the limits, or with `budget`."""
+        """A new request from a snapshot, with its own copy of the limits, or with `budget`.
+
+        Its usage starts at 0. A quota cannot travel, so if the request had one, pass it again.
+        """
         saved = snapshots.parse(snapshot)
+        if saved.get("quota") and quota is None:
+            raise UsageError(
+                "The snapshot's request had a quota, which cannot travel. Pass it again with "
+                "restore(snapshot, quota=...); for a job or a task, do so in its context= function."
+            )
         ctx = cls(
             owner=saved["owner"],
             document=saved["document"],
             model=saved["model"],
             prompt_cache=prompt_cache,
             budget=budget or saved["budget"],
+            quota=quota,
         )
         ctx._meter.counts.update(saved["calls"])
         snapshots.load_values(ctx, saved)
-        ctx._assign(values or {})
+        assign(ctx, values or {})
         return ctx
 
     def bind(self) -> AbstractContextManager[RequestContext]:
@@ -259,37 +264,5 @@ class RequestContext(Lifetime):
         """A child not yet adopted: a run copies its values when called, and starts later."""
         self.require_open()
         child = RequestContext.__new__(RequestContext)
-        Lifetime.__init__(child, self._lock)
-        child._owner = self._owner
-        child._root = self._root or self
-        child._values = self._seen()
-        child._shared = self._shared
-        child._overridden = ()
-        child._write_lock = self._write_lock
-        child._token = child._id = child._cache = child._made = None
-        child._account = Meter(self._meter, budget)
+        ContextState.__init__(child, self, budget)
         return child
-
-    def _seen(self) -> dict[Any, Any]:
-        """The values that were set, as this task sees them. The dict must not be changed."""
-        values = self._values
-        for var in self._overridden:
-            if not var._shared and (override := var._overriding(self)):
-                values = {**values, var._key: override.value}
-        return values
-
-    def _assign(self, values: Values) -> None:
-        for var, value in values.items():
-            if not isinstance(var, RequestVar):
-                raise UsageError(f"values has the key {var!r:.40}. Use the RequestVar itself.")
-            if self._root is None:
-                (self._shared if var._shared else self._values)[var._key] = value
-            elif var._shared:
-                raise UsageError(
-                    f"{var.name} has one value for the whole request, so a child cannot have its "
-                    "own. Set it, or declare it without shared=True."
-                )
-            elif value is None and (var._default is not UNSET or var._factory):
-                self._values.pop(var._key, None)
-            else:
-                self._values[var._key] = value

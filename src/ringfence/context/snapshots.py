@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
 from ringfence._runtime.checks import check_limit
-from ringfence.context.budget import CALLS, TOKENS, TURNS, Budget
+from ringfence.context.amounts import Budget
+from ringfence.context.state import ContextState
+from ringfence.context.variables import active_document, active_model
 from ringfence.errors import LimitError, UsageError
 
-if TYPE_CHECKING:
-    from ringfence.context.request import RequestContext
-
-VERSION = 1
+# Format 2 adds `max_cost` and `quota`. It is written only if one is in use, so that a worker that
+# cannot keep such a limit refuses the request, and opens every other.
+VERSIONS = (1, 2)
 MAX_BYTES = 1 << 20
 # Far below what any Python can parse, so that a worker opens whatever its sender made.
 MAX_DEPTH = 100
@@ -24,29 +25,36 @@ _FIELDS = (
 )
 
 
-def dump(ctx: RequestContext) -> dict[str, Any]:
-    if not isinstance(ctx.model, str | None):
+def dump(ctx: ContextState) -> dict[str, Any]:
+    seen = ctx._seen()
+    if not isinstance(seen.get(active_model), str | None):
         raise UsageError(
             "A snapshot cannot hold a Model object: its endpoint and key would be lost. Set "
-            "ctx.model to a name such as 'openai:gpt-5-mini', or use ctx.child(model=None)."
+            "ctx.model to a name such as 'ollama:qwen3', or use ctx.child(model=None)."
         )
     meter = ctx._meter
-    snapshot = {
-        "version": VERSION,
-        "owner": ctx.owner,
-        "document": ctx.document,
-        "model": ctx.model,
-        "budget": {
-            "max_turns": meter.left(TURNS),
-            "max_tool_calls": meter.left(CALLS),
-            "max_tokens": meter.left(TOKENS),
-            "timeout": meter.deadline and max(meter.deadline - monotonic(), 0.0),
-        },
+    snapshot: dict[str, Any] = {
+        "version": 1,
+        "owner": ctx._owner,
+        "document": seen.get(active_document),
+        "model": seen.get(active_model),
+        "budget": asdict(meter.remaining()),
         "calls": {name: n for name, n in meter.counts.copy().items() if isinstance(name, str)},
         **portable_values(ctx),
     }
+    if meter.limits_cost or ctx._quota is not None:
+        snapshot |= {"version": 2, "quota": ctx._quota is not None}
+    else:
+        del snapshot["budget"]["max_cost"]
     parse(snapshot)  # Fail in the sender, not later in a worker.
     return snapshot
+
+
+def mark(ctx: ContextState) -> object:
+    """What travels, less the limits. It is text, since a value may be changed in place."""
+    seen = ctx._seen()
+    with ctx._write_lock:
+        return seen.get(active_document), seen.get(active_model), repr(_portable(ctx))
 
 
 def parse(snapshot: object) -> dict[str, Any]:
@@ -54,15 +62,20 @@ def parse(snapshot: object) -> dict[str, Any]:
     fix = "Pass the dict that ctx.snapshot() returned."
     if not isinstance(snapshot, Mapping) or type(snapshot.get("version")) is not int:
         raise UsageError(f"This {type(snapshot).__name__} is not a snapshot. {fix}")
-    if snapshot["version"] != VERSION:
+    if snapshot["version"] not in VERSIONS:
         raise UsageError(
-            f"The snapshot has format {snapshot['version']}, and this release reads format "
-            f"{VERSION}. Upgrade ringfence here."
+            f"The snapshot has format {snapshot['version']}, and this release reads formats "
+            "1 and 2. Upgrade ringfence here."
         )
     saved: dict[str, Any] = _copied("The snapshot", dict(snapshot))
     for name, kind in _FIELDS:
         if name not in saved or not isinstance(saved[name], kind):
             raise UsageError(f"The snapshot's {name} is missing or of the wrong type. {fix}")
+    made = saved.get("made", [])
+    if not (isinstance(made, list) and all(name in list(saved["values"]) for name in made)):
+        raise UsageError(f"The snapshot's list of made values is damaged. {fix}")
+    if saved["version"] == 2 and not isinstance(saved.get("quota"), bool):
+        raise UsageError(f"The snapshot's quota is missing or of the wrong type. {fix}")
     for name, count in saved["calls"].items():
         check_limit(f"The snapshot's count for {name!r:.40}", -1 if count is None else count)
     try:
@@ -72,25 +85,39 @@ def parse(snapshot: object) -> dict[str, Any]:
     return saved
 
 
-def portable_values(ctx: RequestContext) -> dict[str, dict[str, Any]]:
+def portable_values(ctx: ContextState) -> dict[str, Any]:
     """Copies of the portable variables' values, as this task sees them."""
     with ctx._write_lock:
-        shared = ctx._shared.copy()
-        holder: Any = ctx
-        while holder is not None:
-            for var in holder._overridden:
-                if var._shared and (override := var._overriding(ctx)):
-                    shared[var._key] = override.value
-            holder = holder._parent
-        return {
-            section: {k: _copied(k, v) for k, v in values.items() if isinstance(k, str)}
-            for section, values in (("values", (ctx._made or {}) | ctx._seen()), ("shared", shared))
+        values, shared, made = _portable(ctx)
+        saved: dict[str, Any] = {
+            section: {name: _copied(name, value) for name, value in found.items()}
+            for section, found in (("values", made | values), ("shared", shared))
         }
+    # A child inherits what was set, but makes its own where a factory made the value. A reader that
+    # does not know this key passes over it.
+    if names := [name for name in made if name not in values]:
+        saved["made"] = names
+    return saved
 
 
-def load_values(ctx: RequestContext, saved: Mapping[str, Any]) -> None:
+def _portable(ctx: ContextState) -> list[dict[str, Any]]:
+    shared = ctx._shared.copy()
+    holder: Any = ctx
+    while holder is not None:
+        for var in holder._overridden:
+            if var._shared and (override := var._overriding(ctx)):
+                shared[var._key] = override.value
+        holder = holder._parent
+    return [
+        {key: value for key, value in found.items() if isinstance(key, str)}
+        for found in (ctx._seen(), shared, ctx._made or {})
+    ]
+
+
+def load_values(ctx: ContextState, saved: Mapping[str, Any]) -> None:
     ctx._values.update(saved["values"])
     ctx._shared.update(saved["shared"])
+    ctx._made = {name: ctx._values.pop(name) for name in set(saved.get("made", ()))}
 
 
 def _copied(name: str, value: object) -> Any:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from ringfence._messages import Model
-from ringfence.context.current import get_current, no_context
+from ringfence._runtime.data import needs_copy
+from ringfence.context.current import Binding, get_current, no_context, warn_of_order, where_set
+from ringfence.context.state import ContextState
 from ringfence.errors import NotFoundError, UsageError
-
-if TYPE_CHECKING:
-    from ringfence.context.request import RequestContext
 
 T = TypeVar("T")
 UNSET: Any = ...
@@ -22,7 +23,7 @@ UNSET: Any = ...
 @dataclass(slots=True)
 class _Override:
     # Tied to one context, so that a new request opened inside the `with` does not see it.
-    holder: RequestContext
+    holder: ContextState
     value: Any
     outer: _Override | None
 
@@ -34,13 +35,17 @@ class RequestVar(Generic[T]):
 
     Args:
         name: Shown in errors. It identifies a portable variable, so keep those names unique.
-        default: The value until one is set. It is shared, so a list, dict or set is refused.
+        default: The value until one is set. Each context gets a copy of data, such as a pydantic
+            model, and shares anything else. For a list, dict or set, use `factory`.
         factory: Makes a value on the first read, once for each context.
         shared: One value for the whole request, children included. Its factory runs in the root.
         portable: The value travels in snapshots and forks. It must be made of JSON values.
     """
 
-    __slots__ = ("__orig_class__", "_default", "_factory", "_key", "_override", "_shared", "name")
+    __slots__ = (
+        *("__orig_class__", "_default", "_factory", "_key", "_made_key", "_override", "_shared"),
+        "name",
+    )
 
     def __init__(
         self,
@@ -64,12 +69,16 @@ class RequestVar(Generic[T]):
         self._shared = shared
         # Keyed by name, a restored value finds its variable with no global registry.
         self._key: str | RequestVar[T] = name if portable else self
+        self._made_key = self._key
+        if needs_copy(default):
+            # The copy is kept under a key that does not travel: every process has the default.
+            self._default, self._factory, self._made_key = UNSET, partial(deepcopy, default), self
         self._override: ContextVar[_Override | None] = ContextVar(name, default=None)
 
     def __repr__(self) -> str:
         return f"RequestVar({self.name!r})"
 
-    def get(self, *, ctx: RequestContext | None = None) -> T:
+    def get(self, *, ctx: ContextState | None = None) -> T:
         """The value. With none set, no default and no factory, it raises `NotFoundError`."""
         if ctx is None:
             ctx = get_current()
@@ -80,7 +89,7 @@ class RequestVar(Generic[T]):
         value: T = (ctx._shared if self._shared else ctx._values).get(self._key, self._default)
         return self._make(ctx) if value is UNSET else value
 
-    def set(self, value: T, *, ctx: RequestContext | None = None) -> None:
+    def set(self, value: T, *, ctx: ContextState | None = None) -> None:
         """Write to the context, where its other tasks and threads see it.
 
         Inside an `override` of this variable, it changes only the override.
@@ -94,7 +103,7 @@ class RequestVar(Generic[T]):
             else:  # Replaced, never changed in place: a child may hold the same dict.
                 ctx._values = {**ctx._values, self._key: value}
 
-    def update(self, fn: Callable[[T], T], *, ctx: RequestContext | None = None) -> T:
+    def update(self, fn: Callable[[T], T], *, ctx: ContextState | None = None) -> T:
         """Set the value to `fn(value)` in one atomic step, and return it. Keep `fn` quick."""
         ctx = self._context(ctx, "updated")
         with ctx._write_lock:
@@ -103,56 +112,86 @@ class RequestVar(Generic[T]):
         return value
 
     @contextmanager
-    def override(self, value: T, *, ctx: RequestContext | None = None) -> Iterator[T]:
+    def override(self, value: T, *, ctx: ContextState | None = None) -> Iterator[T]:
         """Use another value in this `with` block, for this task and what it starts."""
         ctx = self._context(ctx, "overridden")
         with ctx._write_lock:
             if self not in ctx._overridden:
                 ctx._overridden += (self,)
         ours = _Override(self._holder(ctx), value, self._override.get())
-        self._override.set(ours)
+        token = self._override.set(ours)
         try:
             yield value
         finally:
-            # Not a reset: a generator that is collected late must not end the overrides after it.
-            if (later := self._override.get()) is ours:
-                self._override.set(ours.outer)
-            while later is not None:
-                if later.outer is ours:
-                    later.outer = ours.outer
-                later = later.outer
+            if where_set(token, partial(self._end, ours)):
+                warn_of_order(f"An override of {self.name}")
 
-    def _context(self, ctx: RequestContext | None, verb: str) -> RequestContext:
+    def _end(self, ours: _Override) -> bool:
+        """Take an override out. True if a later one was hiding it."""
+        # Not a reset: a generator that is collected late must not end the overrides after it.
+        if (later := self._override.get()) is ours:
+            self._override.set(ours.outer)
+            return False
+        hidden = False
+        while later is not None:
+            hidden = hidden or later.holder is ours.holder
+            if later.outer is ours:
+                later.outer = ours.outer
+                return hidden
+            later = later.outer
+        return False
+
+    def _context(self, ctx: ContextState | None, verb: str) -> ContextState:
         ctx = ctx or get_current()
         if ctx is None:
             raise no_context(f"{self.name} was {verb}")
         ctx.require_open()
         return ctx
 
-    def _holder(self, ctx: RequestContext) -> RequestContext:
+    def _holder(self, ctx: ContextState) -> ContextState:
         return (ctx._root or ctx) if self._shared else ctx
 
-    def _overriding(self, ctx: RequestContext) -> _Override | None:
+    def _overriding(self, ctx: ContextState) -> _Override | None:
         override = self._override.get()
         while override is not None and override.holder is not self._holder(ctx):
             override = override.outer
         return override
 
-    def _make(self, ctx: RequestContext) -> T:
+    def _make(self, ctx: ContextState) -> T:
         if self._factory is None:
+            if ctx._made and self._key in ctx._made:  # Its sender declares it with a factory.
+                return ctx._made[self._key]  # type: ignore[no-any-return]
             raise NotFoundError(
                 f"{self.name} has no value in this request. Set it, pass it in `values=`, or give "
                 "the variable a default."
             )
         # Kept apart from what was set, since a child copies that and must make its own.
-        made = ctx._shared if self._shared else ctx._made
-        if made is None or self._key not in made:
-            with ctx._write_lock, self._holder(ctx).bind():
+        made, key = ctx._shared if self._shared else ctx._made, self._made_key
+        if made is None or key not in made:
+            with ctx._write_lock, Binding(self._holder(ctx)):
                 if made is None:
                     made = ctx._made = {} if ctx._made is None else ctx._made
-                if self._key not in made:
-                    made[self._key] = self._factory()
-        return made[self._key]  # type: ignore[no-any-return]
+                if key not in made:
+                    made[key] = self._factory()
+        return made[key]  # type: ignore[no-any-return]
+
+
+def assign(ctx: ContextState, values: Mapping[RequestVar[Any], Any]) -> None:
+    """Give a new context its first values."""
+    for var, value in values.items():
+        if not isinstance(var, RequestVar):
+            raise UsageError(f"values has the key {var!r:.40}. Use the RequestVar itself.")
+        if ctx._root is None:
+            (ctx._shared if var._shared else ctx._values)[var._key] = value
+        elif var._shared:
+            raise UsageError(
+                f"{var.name} has one value for the whole request, so a child cannot have its "
+                "own. Set it, or declare it without shared=True."
+            )
+        elif value is None and (var._default is not UNSET or var._factory):
+            ctx._values.pop(var._key, None)
+        else:
+            ctx._values[var._key] = value
 
 
 active_document: RequestVar[str | None] = RequestVar("active_document", default=None)
