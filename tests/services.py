@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from ringfence.store import open_store
+from ringfence.store import Store, open_store
 from tests.support import free_port, missing
 
 
@@ -90,4 +90,36 @@ def sql_url(request, tmp_path):
 @pytest.fixture
 def store(store_url):
     with open_store(store_url) as opened:
+        yield opened
+
+
+class OwnStore(Store):
+    """A user's subclass, with only the methods that the first release asked for."""
+
+    def __init__(self):
+        self.inner = open_store("memory:")
+
+    async def call(self, fn, /, *args, **kwargs):
+        return fn(*args, **kwargs)
+
+    def _get(self, owner, kind, id):
+        return self.inner._get(owner, kind, id)
+
+    def _write(self, owner, writes):
+        self.inner._write(owner, writes)
+
+    def _list(self, owner, kind, prefix, start, limit):
+        return self.inner._list(owner, kind, prefix, start, limit)
+
+
+@pytest.fixture
+def own_store():
+    with OwnStore() as opened:
+        yield opened
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres", "own"])
+def any_store(request, tmp_path):
+    """Each back end in turn, and then a user's subclass."""
+    with OwnStore() if request.param == "own" else open_store(_url(request, tmp_path)) as opened:
         yield opened

@@ -39,8 +39,8 @@ def test_a_reader_waits_for_the_whole_write(monkeypatch, how):
 
 def test_two_closers_do_not_each_hold_half_of_the_pool(tmp_path):
     store = open_store(f"sqlite:///{tmp_path}/db")
-    get = store._pool.get
-    store._pool.get = meeting(lambda: get(timeout=5))
+    get = store._pool._idle.get
+    store._pool._idle.get = meeting(lambda: get(timeout=5))
     assert together(lambda _: store.close(), 1, 2) == [None, None]
 
 
@@ -93,6 +93,6 @@ async def test_calls_that_hold_every_thread_can_still_make_calls(tmp_path, monke
 
         calls = [asyncio.create_task(store.call(run_a_loop)) for _ in range(2)]
         _, stuck = await asyncio.wait(calls, timeout=10)
-        store._threads.shutdown(wait=False, cancel_futures=True)
+        store._calls._threads.shutdown(wait=False, cancel_futures=True)
         assert not stuck
         assert [call.result() for call in calls] == [[], []]

@@ -57,6 +57,7 @@ class Store(ABC):
     """
 
     _closed = False
+    _journals: Any = None  # made by `inner.journals`
 
     def get(self, owner: str, kind: str, id: str) -> Record | None:
         """Read one record, or `None` if this owner has none with that id."""
@@ -70,7 +71,7 @@ class Store(ABC):
             ConflictError: A record does not have the version that its `Write` expects.
         """
         self._check(owner)
-        self._write(owner, [_checked(owner, write) for write in writes])
+        self._write(owner, [checked(owner, write) for write in writes])
 
     def list(
         self, owner: str, kind: str, *, prefix: str = "", after: str = "", limit: int = 100
@@ -99,8 +100,31 @@ class Store(ABC):
         a later call never overtakes this one.
         """
 
+    def export(self, owner: str) -> dict[str, Any]:
+        """All that is stored for one owner, read at one moment, as a JSON object.
+
+        It has `records` (`kind`, `id`, `version`, `data`) and `journals` (`kind`, `id`, `state`,
+        `data`, `entries`).
+        """
+        self._check(owner)
+        return self._export(owner)
+
+    def erase(self, owner: str) -> None:
+        """Delete all that is stored for one owner, and stop that owner's runs and plans.
+
+        The owner's requests that began before this call can write nothing more, in any process.
+        """
+        self._check(owner)
+        try:
+            self._erase(owner)
+        finally:
+            if self._journals:
+                self._journals.after_erase(owner)
+
     def close(self) -> None:
         """Release what the store holds. Any later use raises `StoreError`."""
+        if self._journals:
+            self._journals.finish()
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -119,6 +143,22 @@ class Store(ABC):
     def _list(
         self, owner: str, kind: str, prefix: str, start: str, limit: int
     ) -> builtins.list[Record]: ...
+
+    def _export(self, owner: str) -> dict[str, Any]:
+        raise self._unsupported("export")
+
+    def _erase(self, owner: str) -> None:
+        raise self._unsupported("erase")
+
+    def _erased_at(self, owner: str) -> float:
+        """When the owner was last erased, by this machine's clock, or 0."""
+        return 0.0
+
+    def _unsupported(self, what: str) -> UsageError:
+        return UsageError(
+            f"{what} needs more than get, write and list, which are all that "
+            f"{type(self).__name__} has. Use a store from open_store()."
+        )
 
     def _check_open(self) -> None:
         if self._closed:
@@ -147,6 +187,10 @@ def conflict(write: Write) -> ConflictError:
 def encode(text: str) -> bytes:
     """UTF-8 that keeps lone surrogates. Its byte order is the order of the code points."""
     return text.encode("utf-8", "surrogatepass")
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
 
 
 def copy_json(value: Any, depth: int = 0) -> Any:
@@ -180,7 +224,7 @@ def _key(key: object) -> str:
     return str.__str__(key)
 
 
-def _checked(owner: str, write: Write) -> Write:
+def checked(owner: str, write: Write) -> Write:
     if not isinstance(write, Write):
         raise UsageError("Each change must be a Write. For a list, use write(owner, *writes).")
     kind, key, data, version = write.kind, write.id, write.data, write.version

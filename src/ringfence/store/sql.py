@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
+import errno
 import json
 import os
-import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import Context, ContextVar, copy_context
-from functools import partial
-from queue import LifoQueue
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from math import inf
+from time import monotonic, time
 from typing import Any
 
-from ringfence.errors import StoreError
-from ringfence.store.base import P, Record, Store, T, Write, conflict, encode
+from ringfence.errors import StoreError, UsageError
+from ringfence.store import schema
+from ringfence.store.base import P, Record, Store, T, Write, conflict, decode, encode
+from ringfence.store.calls import Calls
+from ringfence.store.connections import Connections
+from ringfence.store.erasure import Erased, exported, owner_mark, work_began
+from ringfence.store.waits import unavailable
 
-SCHEMA_VERSION = 1
 CONNECTIONS = 8
-WAIT_SECONDS = 30
-_in_call = ContextVar("ringfence.in_store_call", default=False)
-
-# Bytes, not text: they sort alike under every collation, and can hold NUL and lone surrogates.
-_SCHEMA = (
-    "CREATE TABLE ringfence_schema (version INTEGER NOT NULL)",
-    "CREATE TABLE ringfence_records (owner BYTEA NOT NULL, kind BYTEA NOT NULL, id BYTEA NOT NULL,"
-    " version BIGINT NOT NULL, data BYTEA NOT NULL, PRIMARY KEY (owner, kind, id))",
-)
 _SELECT = "SELECT id, version, data FROM ringfence_records WHERE owner = ? AND kind = ? AND "
 _INSERT = (
     "INSERT INTO ringfence_records (data, owner, kind, id, version) VALUES (?, ?, ?, ?, 1)"
@@ -41,16 +33,36 @@ _UPDATE = (
     " WHERE owner = ? AND kind = ? AND id = ? AND version = ?"
 )
 _DELETE = "DELETE FROM ringfence_records WHERE owner = ? AND kind = ? AND id = ?"
+_EXPORT = (
+    "SELECT kind, id, version, data FROM ringfence_records WHERE owner = ? ORDER BY kind, id",
+    "SELECT number, kind, id, state, data FROM ringfence_heads WHERE owner = ?"
+    " ORDER BY kind, number",
+    "SELECT head, entry FROM ringfence_heads JOIN ringfence_entries ON head = number"
+    " WHERE owner = ? ORDER BY head, position",
+)
+_ERASE = (
+    "DELETE FROM ringfence_entries"
+    " WHERE head IN (SELECT number FROM ringfence_heads WHERE owner = ?)",
+    "DELETE FROM ringfence_heads WHERE owner = ?",
+    "DELETE FROM ringfence_records WHERE owner = ?",
+)
+_MARK = (
+    "INSERT INTO ringfence_erasures VALUES (?, ?)"
+    " ON CONFLICT (owner) DO UPDATE SET at = excluded.at"
+)
 
 
 class SqlStore(Store):
-    """A pool of DB-API connections in autocommit mode, and the statements that run on them."""
+    """Pools of DB-API connections in autocommit mode, and the statements that run on them."""
 
     _error: type[Exception]  # the base of the driver's errors
-    _begin: str
     _begin_alone: str  # starts a transaction that excludes all others of its kind
+    _begin_reading: str  # starts a transaction that sees one moment
     _tables: str  # lists those of our tables that exist
+    _now: str  # the database's clock, in seconds
     _marker = "?"
+    _committers = 1
+    _extended = False  # whether it has the use of the tables for journals and erasures
 
     def __init__(self) -> None:
         self._start()
@@ -71,91 +83,105 @@ class SqlStore(Store):
     @abstractmethod
     def _connect(self) -> Any: ...
 
-    def _lost(self, connection: Any) -> bool:
-        """Whether the server has dropped this connection."""
+    @abstractmethod
+    def _begin(self, owners: Collection[str], *, alone: bool, idle: float = 5) -> str:
+        """Start a write for these owners. If `alone`, no other write for them runs beside it."""
+
+    @abstractmethod
+    def _extend(self, connection: Any, *, create: bool) -> bool:
+        """Make the added tables if asked, and say whether this user may use them."""
+
+    @abstractmethod
+    def _passing(self, error: Exception) -> bool:
+        """Whether the error may be gone in a moment."""
+
+    @abstractmethod
+    def _recover(self, connection: Any, error: Exception, since: float) -> Any:
+        """The connection on which to go again, or `None` for a new one. Otherwise raise."""
+
+    def _unconfirmed(self, error: Exception) -> bool:
+        """Whether a commit that ended with this error may have landed."""
         return False
 
+    def _lost(self, connection: Any) -> bool:
+        return False
+
+    def _writing(self) -> AbstractContextManager[object]:
+        """Held around each write, before its connection is taken."""
+        return nullcontext()
+
+    def _clock(self, connection: Any) -> float:
+        return time()
+
     def _start(self) -> None:
-        self._threads = ThreadPoolExecutor(2 * CONNECTIONS, "ringfence-store")
-        self._pausing = threading.Lock()
-        self._pool: LifoQueue[Any] = LifoQueue()  # None is the right to make a connection
-        for _ in range(CONNECTIONS):
-            self._pool.put(None)
+        self._calls = Calls()
+        # Commits and heartbeats have their own, so that no number of other calls holds them up.
+        self._pools = [Connections(size) for size in (CONNECTIONS, self._committers, 1)]
+        self._pool, self._commit_pool, self._beat_pool = self._pools
 
     def _pause(self) -> None:
-        """Wait for the statements under way, and close every connection."""
-        self._pausing.acquire()
-        for _ in range(CONNECTIONS):
-            if connection := self._pool.get():
-                connection.close()
+        for pool in self._pools:
+            pool.pause()
 
     def _resume(self) -> None:
-        for _ in range(CONNECTIONS):
-            self._pool.put(None)
-        self._pausing.release()
+        for pool in self._pools:
+            pool.resume()
 
     def close(self) -> None:
         super().close()
-        self._threads.shutdown(wait=False)
+        self._calls.close()
         self._pause()
         self._resume()
 
     async def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         self._check_open()
-        # A call within a call, as when `fn` runs an agent, must not queue behind its own caller.
-        threads = None if _in_call.get() else self._threads
-        context = copy_context()
-        context.run(_in_call.set, True)
-        work = partial(context.run, fn, *args, **kwargs)
-        # Submitted from an empty Context, so that a new thread cannot inherit this request.
-        submit = partial(asyncio.get_running_loop().run_in_executor, threads, work)
-        future = Context().run(submit)
-        cancelled = None
-        while not future.done():
-            try:
-                await asyncio.wait([future])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled from future.exception()
-        return future.result()
+        return await self._calls.run(fn, args, kwargs)
 
-    def _run(self, work: Callable[[Any], T]) -> T:
-        connection = self._pool.get()
+    def _run(self, work: Callable[[Any], T], pool: Connections | None = None) -> T:
+        pool, since = pool or self._pool, monotonic()
+        connection = pool.take()
         try:
-            self._check_open()
-            if connection:
+            while True:
+                self._check_open()
+                fresh = connection is None
+                connection = connection or self._connect()
                 try:
                     return work(connection)
-                except self._error:
-                    # Dropped while idle, as by a restart. Nothing was committed, so go again.
-                    if not self._lost(connection):
+                except self._error as error:
+                    # Nothing was committed, so it is safe to go again.
+                    if (connection := self._recover(connection, error, since)) is None and fresh:
                         raise
-                    connection.close()
-            connection = self._connect()
-            return work(connection)
-        except self._error as error:
-            raise StoreError(
-                f"The database failed: {str(error).strip()}. Check the store's URL, and that the "
-                "database is reachable and writable. If it is damaged, restore it from a backup."
-            ) from None
+        except (self._error, OSError) as error:
+            raise self._failure(error) from None
         finally:
-            self._pool.put(connection)
+            pool.give(None if connection is None or self._lost(connection) else connection)
+
+    def _failure(self, error: Exception) -> StoreError:
+        if _out_of_descriptors():
+            return unavailable(
+                "The database cannot be opened, because this process has too many open files. "
+                "Close some, do less at once, or raise the limit with `ulimit -n`."
+            )
+        return (unavailable if self._passing(error) else StoreError)(
+            f"The database failed: {str(error).strip()}. Check the store's URL, and that the "
+            "database is reachable and writable. If it is damaged, restore it from a backup."
+        )
 
     def _execute(self, connection: Any, statement: str, *values: object) -> Any:
         return connection.execute(statement.replace("?", self._marker), values)
 
     @contextmanager
-    def _transaction(self, connection: Any, begin: str) -> Iterator[None]:
+    def _transaction(self, connection: Any, begin: str) -> Iterator[Any]:
         try:
-            connection.execute(begin)
-            yield
+            yield connection.execute(begin)
             try:
-                connection.commit()
-            except self._error as error:
+                connection.execute("COMMIT")
+            except (self._error, StoreError) as error:
+                if not self._unconfirmed(error):
+                    raise
                 # Not the driver's error, or `_run` might repeat a write that did land.
-                raise StoreError(
-                    f"The database did not confirm a write: {str(error).strip()}. "
+                raise unavailable(
+                    f"The database did not confirm a write: {str(error).strip().rstrip('.')}. "
                     "Read the records to see whether it took effect."
                 ) from None
         except BaseException:
@@ -165,26 +191,9 @@ class SqlStore(Store):
 
     def _prepare(self, connection: Any) -> None:
         with self._transaction(connection, self._begin_alone):
-            tables = connection.execute(self._tables).fetchall()
-            if not tables:
-                for statement in _SCHEMA:
-                    connection.execute(statement)
-                self._execute(connection, "INSERT INTO ringfence_schema VALUES (?)", SCHEMA_VERSION)
-                return
-            versions = []
-            if ("ringfence_schema",) in tables:  # A newer release may have other tables.
-                rows = connection.execute("SELECT version FROM ringfence_schema")
-                versions = [version for (version,) in rows]
-            if any(isinstance(version, int) and version > SCHEMA_VERSION for version in versions):
-                raise StoreError(
-                    f"The database has schema version {versions[0]}, and this release reads "
-                    f"version {SCHEMA_VERSION}. It was left as it is. Upgrade ringfence."
-                )
-            if versions != [SCHEMA_VERSION] or len(tables) < len(_SCHEMA):
-                raise StoreError(
-                    "The database is damaged: a ringfence table or the schema version is missing. "
-                    "It was left as it is. Restore it from a backup."
-                )
+            tables = {name for (name,) in connection.execute(self._tables).fetchall()}
+            schema.create_or_check(connection, tables)
+            self._extended = self._extend(connection, create=tables.isdisjoint(schema.ADDED_TABLES))
 
     def _select(self, condition: str, *values: object) -> list[Record]:
         rows = self._run(lambda db: self._execute(db, _SELECT + condition, *values).fetchall())
@@ -200,17 +209,21 @@ class SqlStore(Store):
         return self._select(condition, encode(owner), encode(kind), encode(start), end, limit)
 
     def _write(self, owner: str, writes: Sequence[Write]) -> None:
-        # Every writer locks rows in one order, so no two can deadlock.
-        ordered = sorted(writes, key=lambda write: (write.kind, write.id))
-        encoded = [encode(json.dumps(write.data, ensure_ascii=False)) for write in ordered]
+        changes, began = in_lock_order(writes), work_began(owner)
 
         def work(connection: Any) -> None:
-            with self._transaction(connection, self._begin):
-                for write, data in zip(ordered, encoded, strict=True):
-                    if not self._change(connection, owner, write, data):
-                        raise conflict(write)
+            with self._transaction(connection, self._begin([owner], alone=False)):
+                if began < inf and self._erasures(connection, [owner]).get(owner, 0) > began:
+                    raise Erased
+                self._apply(connection, owner, changes)
 
-        self._run(work)
+        with self._writing():
+            self._run(work)
+
+    def _apply(self, connection: Any, owner: str, changes: list[tuple[Write, bytes]]) -> None:
+        for write, data in changes:
+            if not self._change(connection, owner, write, data):
+                raise conflict(write)
 
     def _change(self, connection: Any, owner: str, write: Write, data: bytes) -> bool:
         """Make one change, and say whether the record had the expected version."""
@@ -227,12 +240,88 @@ class SqlStore(Store):
             return changed(_UPDATE, data, *key, version)
         return changed(_INSERT + (_REPLACE if version is None else "NOTHING"), data, *key)
 
+    def _erasures(self, connection: Any, owners: Collection[str]) -> dict[str, float]:
+        """When each of these owners was last erased, by this machine's clock."""
+        if not (self._extended and owners):
+            return {}
+        marks = {owner_mark(owner): owner for owner in owners}
+        select = f"SELECT owner, at FROM ringfence_erasures WHERE owner IN ({slots(len(marks))})"  # noqa: S608
+        if not (rows := self._execute(connection, select, *marks).fetchall()):
+            return {}
+        # Of all the differences between the two clocks that this reading allows, the smallest.
+        before, theirs, after = time(), self._clock(connection), time()
+        ahead = theirs - min(max(theirs, before), after)
+        return {marks[mark]: at - ahead for mark, at in rows}
+
+    def _erased_at(self, owner: str) -> float:
+        return self._run(lambda db: self._erasures(db, [owner]).get(owner, 0.0))
+
+    def _export(self, owner: str) -> dict[str, Any]:
+        def work(db: Any) -> list[list[Any]]:
+            with self._transaction(db, self._begin_reading):
+                return [self._execute(db, select, encode(owner)).fetchall() for select in _EXPORT]
+
+        self._require_extended("export")
+        records, heads, rows = self._run(work)
+        entries: dict[int, list[str]] = {head[0]: [] for head in heads}
+        for number, entry in rows:
+            entries[number].append(decode(entry))
+        return exported(
+            owner,
+            ((decode(kind), decode(row[0]), row[1], _record(*row).data) for kind, *row in records),
+            ((decode(k), decode(i), decode(s), decode(d), entries[n]) for n, k, i, s, d in heads),
+        )
+
+    def _erase(self, owner: str) -> None:
+        def work(db: Any) -> None:
+            with self._transaction(db, self._begin([owner], alone=True)):
+                for delete in _ERASE:
+                    self._execute(db, delete, encode(owner))
+                self._execute(db, _MARK, owner_mark(owner), self._clock(db))
+
+        self._require_extended("erase")
+        # A request that begins during the first commit can still read. The second mark is after it.
+        for _ in range(2):
+            with self._writing():
+                self._run(work)
+
+    def _require_extended(self, what: str) -> None:
+        if not self._extended:
+            raise self._unsupported(what)
+
+    def _unsupported(self, what: str) -> UsageError:
+        return UsageError(
+            f"{what} needs tables that this database user may not make or use. Open the store once "
+            "as the database's owner, and grant this user the tables and sequences `ringfence_*`."
+        )
+
+
+def slots(count: int, slot: str = "?") -> str:
+    return ", ".join([slot] * count)
+
+
+def in_lock_order(writes: Sequence[Write]) -> list[tuple[Write, bytes]]:
+    """Each write with its bytes. Every writer locks rows in one order, so no two can deadlock."""
+    ordered = sorted(writes, key=lambda write: (write.kind, write.id))
+    return [(write, encode(json.dumps(write.data, ensure_ascii=False))) for write in ordered]
+
+
+def _out_of_descriptors() -> bool:
+    """Drivers hide this cause. A connection needs up to three descriptors, so ask for as many."""
+    with ExitStack() as opened:
+        try:
+            for _ in range(3):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            return error.errno in (errno.EMFILE, errno.ENFILE)
+    return False
+
 
 def _record(id: bytes, version: int, data: bytes) -> Record:
     try:
-        value = json.loads(data.decode("utf-8", "surrogatepass"))
+        value = json.loads(decode(data))
         if isinstance(value, dict):
-            return Record(id.decode("utf-8", "surrogatepass"), version, value)
+            return Record(decode(id), version, value)
     except (ValueError, AttributeError, RecursionError):
         pass
     raise StoreError(f"The record {id!r} is damaged. Restore the database from a backup.")

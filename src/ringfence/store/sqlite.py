@@ -5,24 +5,32 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from time import monotonic, sleep
+from typing import Any
 
-from ringfence.errors import StoreError, UsageError
-from ringfence.store.base import Write
-from ringfence.store.sql import WAIT_SECONDS, SqlStore
+from ringfence.errors import UsageError
+from ringfence.store import schema
+from ringfence.store.sql import SqlStore
+from ringfence.store.waits import STEP_SECONDS, WAIT_SECONDS, check_wait
 
 QUEUE_SECONDS = 30
+_HELD = (
+    "Other writers held the database for {}, so nothing was written. "
+    "Look for a process with an open transaction, or use PostgreSQL."
+)
+_PASSING = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_PROTOCOL")
 
 
 class SqliteStore(SqlStore):
     """One file in WAL mode, shared by the threads and processes of one machine."""
 
     _error = sqlite3.Error
-    _begin = _begin_alone = "BEGIN IMMEDIATE"
-    _tables = (
-        "SELECT name FROM sqlite_master WHERE name IN ('ringfence_schema', 'ringfence_records')"
-    )
+    _begin_alone = "BEGIN IMMEDIATE"
+    _begin_reading = "BEGIN"
+    _tables = "SELECT name FROM sqlite_master WHERE name LIKE 'ringfence%'"
+    _now = "((julianday('now') - 2440587.5) * 86400)"
 
     def __init__(self, path: str) -> None:
         if path in ("", ":memory:") or "\0" in path:
@@ -36,36 +44,74 @@ class SqliteStore(SqlStore):
         super().__init__()
 
     def _connect(self) -> sqlite3.Connection:
+        # The driver's own wait is short, since nothing can end it. `_recover` waits on.
         return sqlite3.connect(
-            self._path, timeout=WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=STEP_SECONDS, isolation_level=None, check_same_thread=False
         )
 
     def _start(self) -> None:
         super()._start()
         self._writer = threading.Lock()
 
-    def _write(self, owner: str, writes: Sequence[Write]) -> None:
+    def _begin(self, owners: Collection[str], *, alone: bool, idle: float = 5) -> str:
+        return self._begin_alone
+
+    def _extend(self, connection: Any, *, create: bool) -> bool:
+        try:
+            for statement in schema.ADDED if create else ():
+                connection.execute(statement.format(serial="INTEGER", compact=" WITHOUT ROWID"))
+        except sqlite3.Error as error:
+            if not _name(error).startswith("SQLITE_READONLY"):
+                raise
+            return False
+        return True
+
+    def _passing(self, error: Exception) -> bool:
+        return _name(error).startswith(_PASSING)
+
+    def _recover(self, connection: Any, error: Exception, since: float) -> Any:
+        if not _name(error).startswith("SQLITE_BUSY"):
+            raise error
+        check_wait(since, WAIT_SECONDS, _HELD)
+        sleep(0.001)  # A change of journal mode does not wait by itself.
+        return connection
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         # SQLite makes a second writer sleep and poll. Threads queue faster on a lock, and they
         # take it before a connection, so that waiting writers leave the pool to readers.
-        if not self._writer.acquire(timeout=QUEUE_SECONDS):
-            raise StoreError(
-                f"Other writers held the database for {QUEUE_SECONDS} s, so nothing was written. "
-                "Look for a process with an open transaction, or use PostgreSQL."
-            )
+        since, writer = monotonic(), self._writer
+        while not writer.acquire(timeout=STEP_SECONDS):
+            check_wait(since, QUEUE_SECONDS, _HELD)
         try:
-            super()._write(owner, writes)
+            yield
         finally:
-            self._writer.release()
+            writer.release()
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         super()._prepare(connection)  # first, so that a database that we refuse stays as it was
-        deadline = time.monotonic() + WAIT_SECONDS
+        since = monotonic()
         while True:
             try:
                 connection.execute("PRAGMA journal_mode = WAL").fetchall()
                 return
-            except sqlite3.OperationalError as error:
-                # This statement does not wait for other processes that are opening the file.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+            except sqlite3.Error as error:
+                self._recover(connection, error, since)
+
+    def _erase(self, owner: str) -> None:
+        super()._erase(owner)
+        # Deleted text lingers in free pages, in the gaps of live ones, and in the log.
+        with self._writing():
+            self._run(lambda db: db.execute("VACUUM"))
+        since = monotonic()
+        while self._run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]):
+            problem = (
+                "The owner's rows are deleted, but a reader kept the database's log in use for "
+                "{}, so their text may still be in it. End that transaction, and erase again."
+            )
+            check_wait(since, WAIT_SECONDS, problem)
+            sleep(0.01)
+
+
+def _name(error: Exception) -> str:
+    return getattr(error, "sqlite_errorname", "")

@@ -1,0 +1,189 @@
+"""Leases and journals, for the layers above. It is not public.
+
+A journal is a list of entries under one key, with a small head that holds its state and its lease.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ringfence.errors import LimitError, UsageError
+from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
+from ringfence.store.erasure import Erased
+from ringfence.store.journal.backend import Backend, Job
+from ringfence.store.journal.committer import Committer
+from ringfence.store.journal.in_memory import InMemory
+from ringfence.store.journal.in_records import InRecords
+from ringfence.store.journal.in_sql import InPostgres, InSql
+from ringfence.store.journal.values import Change, Head, Held, Key, Lease, LeaseLost
+from ringfence.store.memory import MemoryStore
+from ringfence.store.sql import SqlStore
+
+__all__ = [
+    "Change",
+    "Erased",
+    "Head",
+    "Held",
+    "Journals",
+    "Key",
+    "Lease",
+    "LeaseLost",
+    "erased_at",
+    "journals",
+    "on_erase",
+]
+
+T = TypeVar("T")
+
+
+class Journals:
+    """One store's journals and leases. Any thread and any event loop may use it.
+
+    Attributes:
+        keeps_entries: False on a user's own `Store`, which has leases and `writes` only.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._backend = _backend(store)
+        self.keeps_entries = self._backend.keeps_entries
+        self._committers: dict[int, Committer] = {}
+        self._listeners: weakref.WeakKeyDictionary[Any, Callable[[Any, str], object]]
+        self._listeners = weakref.WeakKeyDictionary()
+        self._served = ""
+
+    @property
+    def _committer(self) -> Committer:
+        # By process: a forked child has none of its parent's threads, jobs or leases.
+        pid = os.getpid()
+        return self._committers.get(pid) or self._committers.setdefault(
+            pid, Committer(self._backend)
+        )
+
+    def lease(self, key: Key, seconds: float, on_lost: Callable[[], object] | None = None) -> Lease:
+        """A claim for a `Change` to take. It is then renewed until its release or `drop`."""
+        return Lease(key, seconds, on_lost)
+
+    async def commit(self, *changes: Change) -> None:
+        """Make all of one owner's changes or none, and try again through a short outage.
+
+        When it is cancelled it returns at once. If it has begun, or releases or deletes, it goes
+        on, and the owner's later commits follow it. A lease that it takes is then given back.
+        """
+        job = self._job(changes)
+        if self._backend.threads:
+            job.waiter = asyncio.get_running_loop().create_future()
+        self._committer.submit(job)
+        if job.waiter:
+            try:
+                await job.waiter
+            except BaseException:
+                self._committer.abandon(job)
+                raise
+        if job.error:
+            raise job.error
+
+    def commit_sync(self, *changes: Change) -> None:
+        if error := self.commit_soon(*changes).result():
+            raise error
+
+    def commit_soon(self, *changes: Change) -> Future[BaseException | None]:
+        """Queue a commit without waiting. The future's value is its error, or `None`."""
+        job, outcome = self._job(changes), Future[BaseException | None]()
+        job.waiter = outcome
+        self._committer.submit(job)
+        if not self._backend.threads:
+            outcome.set_result(job.error)
+        return outcome
+
+    def _job(self, changes: Sequence[Change]) -> Job:
+        owner, writes = changes[0].key.owner, []
+        for change in changes:
+            self._store._check(*change.key)
+            if change.key.owner != owner:
+                raise UsageError("One commit is for one owner. Make a commit for each.")
+            if len(encode("".join(change.key))) > MAX_KEY_BYTES:
+                raise LimitError(f"Owner and id are over {MAX_KEY_BYTES} bytes. Shorten them.")
+            if change.entries and not self.keeps_entries:
+                raise self._store._unsupported("A durable run")
+            writes += [checked(owner, write) for write in change.writes]
+        for change in changes:
+            if change.lease and (change.release or change.delete):
+                change.lease.leaving = True
+        return Job(changes, writes)
+
+    async def read(self, key: Key, after: int = 0) -> tuple[Head | None, builtins.list[str]]:
+        """The head, and the entries after the first `after`, as they were at one moment."""
+        return await self._store.call(self.read_sync, key, after)
+
+    def read_sync(self, key: Key, after: int = 0) -> tuple[Head | None, builtins.list[str]]:
+        self._store._check(*key)
+        return self._backend.read(key, after)
+
+    async def list(
+        self,
+        owner: str,
+        kind: str,
+        *,
+        state: str | None = None,
+        queue: str | None = None,
+        limit: int = 100,
+    ) -> builtins.list[Head]:
+        """An owner's heads, newest first."""
+        self._store._check(owner, kind)
+        return await self._store.call(self._backend.list, owner, kind, state, queue, limit, False)
+
+    async def first_in_queue(self, owner: str, kind: str, queue: str) -> Head | None:
+        self._store._check(owner, kind, queue)
+        found = await self._store.call(self._backend.list, owner, kind, None, queue, 1, True)
+        return found[0] if found and queue else None
+
+    async def due(self, kind: str, lanes: Sequence[str], limit: int) -> builtins.list[Head]:
+        """Heads that are due, not held, and first in their queue. Owners take turns."""
+        if not (lanes := [*set(lanes)]) or limit < 1:
+            return []
+        heads = await self._store.call(self._backend.due, kind, lanes, limit, self._served)
+        if heads:
+            self._served = heads[-1].key.owner
+        return heads
+
+    def after_erase(self, owner: str) -> None:
+        self._committer.heartbeat.look_at(owner)
+        for reference in self._listeners.keyrefs():
+            if (holder := reference()) is not None:
+                self._listeners[holder](holder, owner)
+
+    def finish(self) -> None:
+        self._committer.finish()
+
+
+def journals(store: Store) -> Journals:
+    if store._journals is None:
+        vars(store).setdefault("_journals", Journals(store))  # Of two racers, one is kept.
+    found: Journals = store._journals
+    return found
+
+
+def erased_at(store: Store, owner: str) -> float:
+    """When any process last erased the owner, as `time.time()` here, or 0. One indexed read."""
+    store._check(owner)
+    return store._erased_at(owner)
+
+
+def on_erase(store: Store, holder: T, forget: Callable[[T, str], object]) -> None:
+    """Call `forget(holder, owner)` after each erase through this object, while `holder` lives."""
+    journals(store)._listeners[holder] = forget
+
+
+def _backend(store: Store) -> Backend:
+    if isinstance(store, MemoryStore):
+        return InMemory(store)
+    if isinstance(store, SqlStore) and store._extended:
+        return InSql(store) if store._committers == 1 else InPostgres(store)
+    return InRecords(store)

@@ -1,0 +1,1 @@
+"""Leases and journals. Other packages reach them through `ringfence.store.inner`."""

@@ -1,0 +1,124 @@
+"""The one thread that keeps a store's leases alive."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from math import inf
+from time import monotonic
+
+from ringfence.store.journal.backend import Backend
+from ringfence.store.journal.values import Key, Lease
+from ringfence.store.waits import impatient
+
+log = logging.getLogger("ringfence")
+TICK_SECONDS = 0.25
+
+
+class Heartbeat:
+    """It renews each lease three times in its length. Its thread ends when none is held."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._wake = threading.Condition(threading.Lock())
+        self._held: dict[Key, Lease] = {}
+        self._running = False
+        self._next = inf  # when the thread wakes
+
+    def note(self, key: Key, token: int, lease: Lease | None, sent: float) -> None:
+        """A commit that was sent at `sent` has left the key with this token."""
+        with self._wake:
+            present = self._held.get(key)
+            if present and present.token != token:
+                del self._held[key]
+            if lease and lease.token == token:
+                self._hold(lease, sent, taken=present is not lease)
+        if present and present.token != token:
+            _lose(present)
+
+    def _hold(self, lease: Lease, sent: float, *, taken: bool) -> None:
+        if lease.dropped or lease.lost:
+            return
+        lease.until = sent + lease.seconds
+        if taken:
+            self._held[lease.key], lease.renew_at = lease, sent + lease.seconds / 3
+            if not self._running:
+                thread = threading.Thread(target=self._run, name="ringfence-leases", daemon=True)
+                Context().run(thread.start)
+                self._running = True
+            elif lease.renew_at < self._next:
+                self._wake.notify()
+
+    def look_at(self, owner: str) -> None:
+        """Find out at once which of this owner's leases are gone."""
+        with self._wake:
+            leases = [lease for key, lease in self._held.items() if key.owner == owner]
+        self._beat(leases, extend=False)
+
+    def _run(self) -> None:
+        pause = 0.0
+        while True:
+            with self._wake:
+                now = monotonic()
+                soonest = min((lease.renew_at for lease in self._held.values()), default=inf)
+                self._next = min(max(soonest, now + pause), now + TICK_SECONDS)
+                self._wake.wait(self._next - now)
+                self._held = {k: lease for k, lease in self._held.items() if not lease.dropped}
+                if not (leases := [*self._held.values()]):
+                    self._running = False
+                    return
+            now = monotonic()
+            alive = [lease for lease in leases if not lease.lost]
+            # A wait for the database ends in time to tell the first holder whose lease lapses.
+            impatient.set(lambda _, alive=alive: any(x.lost for x in alive))  # type: ignore[misc]
+            if any(lease.renew_at <= now for lease in alive):
+                # Those that are half way there go along, so that leases fall into step.
+                ripe = [lease for lease in alive if lease.renew_at - lease.seconds / 6 <= now]
+                self._beat(ripe, extend=True)
+            self._beat([lease for lease in alive if lease.watched], extend=False)
+            self._give_up([lease for lease in leases if lease.lost])
+            pause = min(lease.seconds for lease in leases) / 20
+            del leases, alive
+
+    def _beat(self, leases: list[Lease], *, extend: bool) -> None:
+        if not leases:
+            return
+        sent = monotonic()
+        try:
+            left = self._backend.renew(leases, extend=extend)
+        except Exception as error:
+            log.debug("Could not renew %d leases: %s", len(leases), error)
+            return
+        self._give_up([lease for lease in leases if lease.token not in left])
+        for lease in leases if extend else ():
+            with self._wake:
+                if lease.dropped or lease.lost or lease.token not in left:
+                    continue
+                lease.until = max(lease.until, sent + left[lease.token])
+                lease.renew_at = lease.until - lease.seconds * 2 / 3
+            _tell(lease.on_renewed)
+
+    def _give_up(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            with self._wake:
+                # A release that is on its way removes the token too, and is no loss.
+                if self._held.get(lease.key) is not lease or (lease.leaving and not lease.lost):
+                    continue
+                del self._held[lease.key]
+            _lose(lease)
+
+
+def _lose(lease: Lease) -> None:
+    if not lease.dropped:
+        lease.until, lease.dropped = -inf, True
+        _tell(lease.on_lost)
+
+
+def _tell(callback: Callable[[], object] | None) -> None:
+    try:
+        if callback:
+            callback()
+    except Exception:
+        log.exception("A lease's callback failed")
