@@ -312,3 +312,36 @@ def test_a_sync_tool_that_has_run_still_runs_in_a_forked_process():
         [sys.executable, "-c", FORKING], capture_output=True, text=True, check=True
     )
     assert ran.stdout == "0\n"
+
+
+@pytest.mark.parametrize("owners", [("ada", "bo"), (None, None)])
+async def test_a_flood_of_blocked_threads_leaves_room_for_others(owners, monkeypatch):
+    monkeypatch.setattr(sys.modules["ringfence.tools.tool"], "MAX_THREADS", 4)
+    release, ran = threading.Event(), []
+
+    @tool
+    def work(n: int):
+        ran.append(n)
+        return n < 0 or release.wait(30)
+
+    flooder, quiet = (RequestContext(owner=owner) for owner in owners)
+    flood = [asyncio.create_task(work.invoke(flooder.child(), {"n": n})) for n in range(20)]
+    await asyncio.sleep(0)
+    assert await asyncio.wait_for(work.invoke(quiet, {"n": -1}), 20)
+    flood[-1].cancel()
+    await asyncio.wait([flood.pop()])
+    release.set()
+    await asyncio.gather(*flood)
+    assert sorted(ran) == list(range(-1, 19))
+
+
+async def test_a_call_that_waits_for_a_thread_does_not_run_once_its_request_has_closed():
+    release, ctx = threading.Event(), RequestContext()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(release.wait, 30)
+        task = asyncio.create_task(tool(lambda: 1, name="t").invoke(ctx, executor=pool))
+        await asyncio.sleep(0)
+        ctx.close()
+        release.set()
+        with pytest.raises(ContextClosedError):
+            await task

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from ringfence.errors import UsageError
-from ringfence.tools.schema import explain
+from ringfence.tools.arguments import explain
 
 
 class OutputType:

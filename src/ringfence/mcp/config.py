@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from ringfence.errors import UsageError
-from ringfence.tools.schema import explain
+from ringfence.tools.arguments import explain
 
 MAX_FILE_BYTES = 1 << 20
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -11,7 +10,8 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError
 
 from ringfence._runtime.frozen import Frozen
-from ringfence.errors import ToolError
+from ringfence._runtime.pool import FairPool
+from ringfence.errors import ToolError, UsageError
 from ringfence.tools.arguments import Arguments, explain
 
 
@@ -31,8 +31,9 @@ class BaseTool(Frozen):
     _schema: Mapping[str, Any]
     _arguments: Arguments
     _check: Callable[[Mapping[str, Any]], None] | None
-    _pools: dict[int, Executor] | None
+    _pool: FairPool | None
     _direct: bool
+    _receiver: str | None  # A method's `self` or `cls`, until it is bound.
 
     @cached_property
     def parameters(self) -> Mapping[str, Any]:
@@ -46,6 +47,13 @@ class BaseTool(Frozen):
         state.update(vars(self), **changes)
         state["_schema"] = state.pop("parameters", self._schema)
         return other
+
+    def _require_bound(self) -> None:
+        if self._receiver is not None:
+            raise UsageError(
+                f"The tool {self.name} takes `{self._receiver}`, and is not bound to an object. "
+                "Take it from an instance of its class."
+            )
 
     def _parse(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
         try:

@@ -16,7 +16,7 @@ from ringfence.context.budget import CallStatus
 from ringfence.errors import ToolError
 from ringfence.tools.arguments import CallKey
 from ringfence.tools.base import BaseTool
-from ringfence.tools.running import Started, run_guarded
+from ringfence.tools.running import UNFINISHED, Started, finished, run_guarded
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
 log = logging.getLogger("ringfence")
@@ -43,6 +43,8 @@ async def perform(
         reserved: An earlier attempt at this call was approved, and took the slot.
     """
     ctx.require_open()
+    if tool._receiver is not None:
+        tool._require_bound()
     meter, name = inner.meter(ctx), tool.name
     failure: CallStatus = "error"
     try:
@@ -60,6 +62,8 @@ async def perform(
                 _warn(ctx, name, "skipped", why + _advice(tool, ctx))
                 raise ToolError(f"{name} was skipped: {why}. Do not call it again.")
         value = await _execute(tool, ctx, values, key, executor, started)
+        if type(value) in UNFINISHED:
+            value = await finished(value)
     except CancelledError:
         meter.record(name, "cancelled")
         raise
@@ -90,6 +94,9 @@ def _execute(
     args: tuple[object, ...] = ()
     if takes.adapter is None:
         args, values = (ctx, values), {}
+    for name, make in takes.defaults:
+        if name not in values:
+            values[name] = make()
     for name in takes.contexts:
         values[name] = ctx
     if takes.keys:

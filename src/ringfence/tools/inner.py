@@ -20,6 +20,11 @@ def with_check(tool: T, check: Callable[[Mapping[str, Any]], None]) -> T:
     return tool._with(_check=check)
 
 
+def require_bound(tool: BaseTool) -> None:
+    """Refuse a method that was taken from its class, since each call of it would fail."""
+    tool._require_bound()
+
+
 def has_own_schema(tool: BaseTool) -> bool:
     """Whether it was given `parameters=`, so that nothing holds its arguments to the schema."""
     return tool._arguments.adapter is None

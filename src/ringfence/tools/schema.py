@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-import inspect
 import json
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from copy import deepcopy
 from enum import Enum
 from functools import partial
-from types import NoneType, SimpleNamespace
-from typing import Annotated, Any, NotRequired, cast, get_args, get_type_hints
+from inspect import Parameter
+from types import NoneType, UnionType
+from typing import Annotated, Any, NotRequired, Union, cast, get_args, get_origin
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, NoDefault
-from typing_extensions import TypedDict
+from pydantic_core import PydanticUndefinedType, to_jsonable_python
+from typing_extensions import Doc, TypedDict
 
+from ringfence._runtime.data import needs_copy
 from ringfence.context import RequestContext
 from ringfence.errors import UsageError
+from ringfence.tools import callables, docstrings
 from ringfence.tools.arguments import Arguments, CallKey
-from ringfence.tools.arguments import explain as explain
 
-_PLAIN = (NoneType, bool, int, float, str, list, dict, set, tuple, Enum)
-
-
-@dataclass(frozen=True, slots=True)
-class Signature:
-    description: str
-    parameters: dict[str, Any]
-    arguments: Arguments
+_SCALARS = (NoneType, bool, int, float, str, Enum)
+_FIELD_OPTIONS = (
+    *("alias", "validation_alias", "serialization_alias", "title", "description", "examples"),
+    *("json_schema_extra", "discriminator", "deprecated"),
+)
 
 
-class _NoTitles(GenerateJsonSchema):
+class _ForModels(GenerateJsonSchema):
     # A title only repeats the name, and costs tokens on every turn.
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -46,98 +44,109 @@ class _NoTitles(GenerateJsonSchema):
             return NoDefault
         return default
 
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        made = super().model_schema(schema)
+        for name, field in schema["cls"].model_fields.items():
+            spec = made.get("properties", {}).get(field.alias or name, {})
+            _describe(spec, _texts(Annotated[field.annotation, None, *field.metadata]))
+        return made
 
-def unwrapped(fn: Callable[..., Any]) -> Any:
-    """The function that carries the name, docstring and annotations."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    return inspect.unwrap(fn)
 
-
-def read_signature(fn: Callable[..., Any], name: str) -> Signature:
-    description, notes = read_docstring(fn)
-    fields: dict[str, Any] = {}
-    context_names, key_names = [], []
+def read_function(
+    fn: Callable[..., Any], name: str, parameters: list[Parameter]
+) -> tuple[str, dict[str, Any], Arguments]:
+    """The description, the schema, and how the function takes its arguments."""
+    hints: dict[str, Any] = {}
+    given: dict[type, list[str]] = {RequestContext: [], CallKey: []}
+    fields, defaults = {}, {}
     try:
-        for parameter, hint in _parameters(fn, name):
-            if _names(hint, RequestContext):
-                context_names.append(parameter.name)
-            elif _names(hint, CallKey):
-                key_names.append(parameter.name)
-            else:
-                fields[parameter.name] = _field(hint, parameter.default)
-        arguments = cast("Any", TypedDict)(name, fields)
-        arguments.__pydantic_config__ = ConfigDict(extra="forbid")
-        adapter = TypeAdapter(arguments)
-        schema = adapter.json_schema(schema_generator=_NoTitles)
-    except (NameError, PydanticUserError) as error:
+        for p in parameters:
+            _check_parameter(name, p)
+            hint = callables.hint_of(fn, p.annotation)
+            if kind := next((kind for kind in given if _is(hint, kind)), None):
+                given[kind].append(p.name)
+                continue
+            hints[p.name] = hint
+            fields[p.name], default = _field(hint, p.default)
+            if default is not Parameter.empty:
+                defaults[p.name] = default
+        typed = cast("Any", TypedDict)(name, fields)
+        typed.__pydantic_config__ = ConfigDict(extra="forbid")
+        adapter = TypeAdapter(typed)
+        schema = adapter.json_schema(schema_generator=_ForModels)
+    except (NameError, AttributeError, SyntaxError, TypeError, PydanticUserError) as error:
         raise UsageError(
             f"The type hints of the tool {name} cannot be read: {str(error).splitlines()[0]} "
             "Use types that pydantic knows, defined or imported at the top of the module."
         ) from error
     schema.pop("title", None)
+    # A note on a parameter that the model never sees is dropped with it.
+    shown = schema["properties"].keys()
+    hidden = {*given[RequestContext], *given[CallKey], *callables.bound_names(fn)}
+    description, notes = docstrings.split(callables.docstring_of(fn), shown | hidden)
     for key, spec in schema["properties"].items():
-        if note := notes.get(key):
-            spec.setdefault("description", note)
+        _describe(spec, [*_texts(hints.get(key)), notes.get(key)])
+        if isinstance(default := defaults.get(key), list | dict | set | tuple):
+            with suppress(ValueError):
+                spec["default"] = json.loads(
+                    json.dumps(to_jsonable_python(default), allow_nan=False)
+                )
     returns = Any
-    with suppress(Exception):
-        returns = get_type_hints(unwrapped(fn), include_extras=True).get("return", Any)
-    takes = Arguments(adapter, tuple(context_names), tuple(key_names), returns)
-    return Signature(description, schema, takes)
+    with suppress(NameError, AttributeError, SyntaxError, TypeError):
+        returns = callables.hint_of(fn, callables.signature_of(fn).return_annotation)
+    makers = tuple((key, _maker(default)) for key, default in defaults.items())
+    contexts, keys = (tuple(names) for names in given.values())
+    return description, schema, Arguments(adapter, contexts, keys, makers, returns)
 
 
-def _parameters(fn: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
-    source = unwrapped(fn)
-    scope = getattr(source if inspect.isroutine(source) else source.__call__, "__globals__", {})
-    # What a partial has bound is the application's choice, so the model cannot replace it.
-    bound = fn.keywords if isinstance(fn, partial) else ()
-    parameters = [p for p in _signature(fn).parameters.values() if p.name not in bound]
-    if parameters and parameters[0].name == "self":
-        del parameters[0]  # A method; Tool.__get__ binds it.
-    for p in parameters:
-        if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
-            raise UsageError(f"The tool {name} is called by keyword. Make `{p}` a named parameter.")
-        if p.name in ("ctx", "context") and p.annotation is p.empty:
-            raise UsageError(
-                f"The tool {name} has `{p.name}` with no type, so the model would supply it. "
-                f"Write `{p.name}: RequestContext`."
-            )
-    written = {p.name: Any if p.annotation is p.empty else p.annotation for p in parameters}
-    holder = SimpleNamespace(__annotations__=written)
-    hints = get_type_hints(holder, {"RequestContext": RequestContext, **scope}, include_extras=True)
-    return [(p, hints[p.name]) for p in parameters]
+def _check_parameter(tool: str, p: Parameter) -> None:
+    if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+        raise UsageError(f"The tool {tool} is called by keyword. Make `{p}` a named parameter.")
+    if p.name in ("ctx", "context") and p.annotation is p.empty:
+        raise UsageError(
+            f"The tool {tool} has `{p.name}` with no type, so the model would supply it. "
+            f"Write `{p.name}: RequestContext`."
+        )
 
 
-def _signature(fn: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        # An annotation may name what is imported only for type checkers.
-        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
-    return inspect.signature(fn)
-
-
-def _names(hint: Any, kind: type) -> bool:
-    return hint is kind or any(_names(part, kind) for part in get_args(hint))
-
-
-def _field(hint: Any, default: Any) -> Any:
-    if default is inspect.Parameter.empty:
-        return hint
-    if isinstance(default, FieldInfo):
-        return Annotated[hint, default]
-    if isinstance(default, _PLAIN):
-        # pydantic copies a list or dict default, so calls do not share it.
-        return NotRequired[Annotated[hint, Field(default=default)]]
-    return NotRequired[hint]
+def _field(hint: Any, default: Any) -> tuple[Any, Any]:
+    """The hint as pydantic checks it, and the default if pydantic is not to supply it."""
+    if get_origin(hint) is Iterable:  # pydantic would check its items only as the tool reads them.
+        hint = list[get_args(hint)[0]]  # type: ignore[misc]
+    if default is Parameter.empty:
+        return hint, default
+    if isinstance(default, _SCALARS):
+        return NotRequired[Annotated[hint, Field(default=default)]], Parameter.empty
+    if not isinstance(default, FieldInfo):
+        return NotRequired[hint], default
+    if default.validate_default or isinstance(default.default, (PydanticUndefinedType, *_SCALARS)):
+        return Annotated[hint, default], Parameter.empty
+    # pydantic's own copy is deep or none, by whether the value can be hashed.
+    rest = Field(**{name: getattr(default, name) for name in _FIELD_OPTIONS})
+    return NotRequired[Annotated[hint, rest, *default.metadata]], default.default
 
 
-def read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:
-    """The description, and the note on each parameter."""
-    text = inspect.getdoc(unwrapped(fn)) or ""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser  # Here, since it is slow to import and one line needs no parsing.
+def _maker(default: object) -> Callable[[], object]:
+    return partial(deepcopy, default) if needs_copy(default) else lambda: default
 
-    parsed = docstring_parser.parse(text)
-    return (parsed.description or "").strip(), {p.arg_name: p.description for p in parsed.params}
+
+def _is(hint: Any, kind: type) -> bool:
+    hint = getattr(hint, "__value__", hint)  # From `type X = ...`.
+    through = get_origin(hint) in (Annotated, Union, UnionType)
+    return hint is kind or (through and any(_is(part, kind) for part in get_args(hint)))
+
+
+def _texts(hint: Any, seen: tuple[Any, ...] = ()) -> Iterator[str]:
+    """What `Annotated` says in words, anywhere in a hint."""
+    for note in getattr(hint, "__metadata__", ()):
+        if isinstance(note, str | Doc):
+            yield note if isinstance(note, str) else note.documentation
+    if hasattr(hint, "__value__") and hint not in seen:
+        yield from _texts(hint.__value__, (*seen, hint))
+    for part in get_args(hint):
+        yield from _texts(part, seen)
+
+
+def _describe(spec: dict[str, Any], texts: Iterable[str | None]) -> None:
+    if text := " ".join(dict.fromkeys(filter(None, texts))):
+        spec.setdefault("description", text)

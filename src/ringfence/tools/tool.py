@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from copy import deepcopy
-from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
-from types import MethodType
-from typing import Any, Literal, Protocol, Self, TypedDict, Unpack, overload
+from functools import reduce
+from inspect import Parameter, Signature
+from types import FunctionType, MethodType
+from typing import Any, Concatenate, Generic, Literal, Protocol, Self, TypedDict, Unpack, overload
+
+from typing_extensions import ParamSpec, TypeVar
 
 from ringfence._messages import ToolCall
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.pool import FairPool
 from ringfence.context import RequestContext
 from ringfence.context.current import get_current
 from ringfence.errors import UsageError
-from ringfence.tools.arguments import Arguments
+from ringfence.tools import callables
+from ringfence.tools.arguments import Arguments, containers_in
 from ringfence.tools.base import BaseTool
 from ringfence.tools.call import Approve as Approve
 from ringfence.tools.call import perform
-from ringfence.tools.schema import read_docstring, read_signature, unwrapped
+from ringfence.tools.schema import read_function
+
+MAX_THREADS = 256
+# The function's whole type. With a ParamSpec in its place, mypy would take a list of two tools for
+# a list of objects, which no agent accepts.
+F = TypeVar("F", covariant=True, default=Any)
+G = TypeVar("G", bound=Callable[..., Any])
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
 
 
-class Tool(BaseTool):
+class Tool(BaseTool, Generic[F]):
     """A function that a model can call. Make one with `@tool`.
 
     Each argument can be read back as an attribute.
@@ -42,9 +58,14 @@ class Tool(BaseTool):
         per: With `"run"`, each run has `max_calls` of its own.
     """
 
+    __name__: str
+    __qualname__: str
+    __signature__: Signature
+    _bound_signature: Signature
+
     def __init__(
-        self,
-        fn: Callable[..., Any],
+        self: Tool[G],
+        fn: G,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -57,14 +78,10 @@ class Tool(BaseTool):
         idempotent: bool = False,
         per: Literal["request", "run"] = "request",
     ) -> None:
-        if isinstance(fn, Tool):
-            raise UsageError(f"{fn.name} is a tool already. To change its options, wrap its .fn.")
-        if not callable(fn) or isgeneratorfunction(fn) or isasyncgenfunction(fn):
-            raise UsageError(
-                f"{fn!r:.60} cannot be a tool. Use a function that returns its result, or an "
-                "object with `async def get_tools(ctx)`."
-            )
-        name = name or getattr(unwrapped(fn), "__name__", type(fn).__name__)
+        takes_class = isinstance(fn, classmethod)
+        fn = fn.__func__ if isinstance(fn, classmethod | staticmethod) else fn
+        callables.check(fn)
+        name = name or callables.name_of(fn)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise UsageError(
                 f"Providers refuse the tool name {name!r:.80}. Pass name= with 1 to 64 letters, "
@@ -75,41 +92,111 @@ class Tool(BaseTool):
         check_limit("timeout", timeout, whole=False)
         if per not in ("request", "run"):
             raise UsageError(f'per is {per!r:.40}. Use "request" or "run".')
-        read = read_signature(fn, name) if parameters is None else None
-        is_async = iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+        if per == "run" and max_calls is None and (serial or min_interval):
+            raise UsageError('per="run" applies to max_calls alone. Give max_calls, or drop per.')
+        is_async = callables.is_async(fn)
         vars(self).update(
             fn=fn,
             name=name,
-            description=description or (read.description if read else read_docstring(fn)[0]),
-            _schema=read.parameters if read else deepcopy(dict(parameters or {})),
+            description=description,
             max_calls=max_calls,
+            per=per,
             min_interval=min_interval or 0.0,
             timeout=timeout,
             serial=serial,
             needs_approval=needs_approval,
             idempotent=idempotent,
-            per=per,
-            _arguments=read.arguments if read else Arguments(),
             _check=None,
             # A pool for each tool, so that a slow one cannot starve the others.
-            _pools=None if is_async else {},
+            _pool=None if is_async else FairPool(MAX_THREADS, f"ringfence-{name}"),
             _direct=is_async and not (serial or min_interval or timeout is not None),
+            __wrapped__=fn,
+            __name__=callables.name_of(fn),
+            __qualname__=callables.attribute(fn, "__qualname__") or name,
+            __module__=callables.attribute(fn, "__module__"),
+            __doc__=fn.__doc__ if isinstance(fn, FunctionType) else callables.docstring_of(fn),
         )
+        self._read(parameters, "cls" if takes_class else None)
+
+    def _read(self, schema: Mapping[str, Any] | None, receiver: str | None) -> None:
+        fn = self.fn
+        try:
+            signature = callables.signature_of(fn)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"Python cannot tell what {self.name} takes. Call it from a function with hints."
+            ) from error
+        first = next(iter(signature.parameters), None)
+        if not receiver and first in callables.RECEIVERS and callables.may_be_method(fn, first):
+            receiver = first
+        taken = callables.without_first(signature) if receiver else signature
+        if schema is None:
+            text, schema, arguments = read_function(fn, self.name, [*taken.parameters.values()])
+        else:
+            text, schema = callables.docstring_of(fn), deepcopy(dict(schema))
+            arguments = Arguments(containers=containers_in(schema))
+        vars(self).update(
+            description=self.description or text,
+            _schema=schema,
+            _arguments=arguments,
+            _receiver=receiver,
+            _bound_signature=taken,
+            __signature__=signature,
+        )
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        # Only now is it known to be a method, whose first parameter may have any name.
+        if self._receiver or self.__qualname__ != f"{owner.__qualname__}.{name}":
+            return
+        untyped = [p.annotation is Parameter.empty for p in self.__signature__.parameters.values()]
+        if untyped[:1] == [True] and not any(untyped[1:]) and self._arguments.adapter:
+            self._read(None, "self")
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Tool[Callable[P, T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the bare function, with no validation and no limits."""
-        return self.fn(*args, **kwargs)
+        result: T = self.fn(*args, **kwargs)
+        return result
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
-        code = getattr(unwrapped(self.fn), "__code__", None)
-        if instance is None or isinstance(self.fn, MethodType) or not code:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Tool[Callable[Concatenate[S, P], T]], instance: S, owner: type | None = None
+    ) -> Tool[Callable[P, T]]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._receiver == "cls":
+            instance = owner or type(instance)
+        if instance is None or self._receiver is None:
             return self
-        if code.co_varnames[: code.co_argcount][:1] != ("self",):
-            return self
-        return self._with(fn=MethodType(self.fn, instance))
+        fn = MethodType(self.fn, instance)
+        return self._with(
+            fn=fn, __wrapped__=fn, __signature__=self._bound_signature, _receiver=None
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        source: Any = self.fn
+        with suppress(KeyError, AttributeError):
+            # Under `@tool`, the function's name leads to the tool, so pickle cannot find it alone.
+            found = reduce(getattr, self.__qualname__.split("."), sys.modules[self.__module__])
+            if found is self:  # type: ignore[comparison-overlap]
+                return self.__qualname__
+            source = found if getattr(found, "fn", None) is source else source
+        options = {key: getattr(self, key) for key in ToolOptions.__annotations__}
+        return _rebuilt, (
+            source,
+            options | ({"parameters": None} if self._arguments.adapter else {}),
+        )
 
     async def invoke(
         self,
@@ -159,12 +246,18 @@ class ToolOptions(TypedDict, total=False):
     per: Literal["request", "run"]
 
 
+class _Decorator(Protocol):
+    def __call__(self, fn: G, /) -> Tool[G]: ...
+
+
+def _rebuilt(source: Any, options: dict[str, Any]) -> Tool:
+    return Tool(source.fn if isinstance(source, Tool) else source, **options)
+
+
 @overload
-def tool(fn: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+def tool(fn: G, /, **options: Unpack[ToolOptions]) -> Tool[G]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(
-    fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
+def tool(**options: Unpack[ToolOptions]) -> _Decorator: ...
+def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a function or a method into a `Tool`: write `@tool`, or `@tool(max_calls=1)`."""
     return (lambda fn: Tool(fn, **options)) if fn is None else Tool(fn, **options)
