@@ -65,7 +65,9 @@ def mutable_names(holder, node):
 def test_no_module_or_class_holds_mutable_state(name):
     module = importlib.import_module(name)
     source = inspect.getsource(module)
-    assert list(mutable_names(module, ast.parse(source))) == []
+    # The one exception is the event loop that each thread keeps for itself.
+    allowed = ["_thread"] if name == "ringfence._runtime.kept" else []
+    assert list(mutable_names(module, ast.parse(source))) == allowed
     assert not re.search(r"^\s*global \w", source, re.M)
 
 

@@ -14,6 +14,8 @@ from ringfence.context import (
     carry,
     current_context,
     detach,
+    fan_out,
+    isolated,
 )
 from ringfence.errors import RingfenceError, ToolError
 from ringfence.models import Message, ToolCall
@@ -43,5 +45,7 @@ __all__ = [
     "carry",
     "current_context",
     "detach",
+    "fan_out",
+    "isolated",
     "tool",
 ]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from threading import get_ident
 from typing import Any, TypeVar
 
+from ringfence._runtime.kept import borrowed_loop
 from ringfence._runtime.threads import ContextExecutor
+from ringfence.errors import UsageError
 
 T = TypeVar("T")
 # Threads whose event loop stands still until this code ends, so it must not wait for them.
@@ -33,21 +36,43 @@ def wake(waiter: asyncio.Future[None]) -> None:
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine to its end from sync code, even if this thread's event loop is running."""
-    loop = asyncio.new_event_loop()
+    """Run a coroutine to its end from sync code, even if this thread's event loop is running.
+
+    The thread keeps its loop for the next call. Only connections stay on it, and the timers and
+    async generators that were set up in an empty `Context`.
+    """
+    if running_loop() is None:
+        with borrowed_loop() as kept:
+            return kept.run(work)
+    with run_beside(work) as outcome:
+        return outcome.result()
+
+
+@contextmanager
+def run_beside(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+    """Run a coroutine on this thread's kept loop, but on another thread. Leaving cancels it."""
+    left: Future[None] = Future()
+    context = copy_context()
+    if running_loop() is not None:
+        context.run(blocked_threads.set, (*blocked_threads.get(), get_ident()))
+
+    async def main() -> T:
+        task: Any = asyncio.current_task()
+        left.add_done_callback(lambda _: call_in(task.get_loop(), task.cancel))
+        return await work
 
     def run() -> T:
-        # A factory keeps the runner from replacing this thread's event loop setting.
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(work)
+        if running_loop() is not None:
+            raise UsageError(
+                "Greenlets share one thread, and another's event loop is running on it. Under "
+                "gevent or eventlet, make one sync call at a time, or use threads or processes."
+            )
+        return kept.run(main())
 
-    if running_loop() is None:
-        return run()
-    context = copy_context()
-    context.run(blocked_threads.set, (*blocked_threads.get(), get_ident()))
-    with ContextExecutor(1, "ringfence-sync") as helper:
+    with closing(work), borrowed_loop() as kept, ContextExecutor(1, "ringfence-sync") as helper:
+        outcome = context.run(helper.submit, run)
         try:
-            return context.run(helper.submit, run).result()
+            yield outcome
         finally:
-            # After Ctrl-C, stop the work: leaving the pool waits for it.
-            call_in(loop, lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
+            if not outcome.done():
+                left.set_result(None)

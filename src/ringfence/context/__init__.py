@@ -5,18 +5,22 @@ import os
 from ringfence._runtime.threads import ContextExecutor
 from ringfence.context.ambient import current_context
 from ringfence.context.amounts import Budget, CallRecord, Usage
+from ringfence.context.batches import Batch, fan_out
 from ringfence.context.cache import CacheStats, PromptCache
-from ringfence.context.crossing import carry, detach
+from ringfence.context.crossing import carry, detach, isolated
 from ringfence.context.forks import after_fork
+from ringfence.context.items import Done
 from ringfence.context.prompts import cached_prompt
 from ringfence.context.request import RequestContext
 from ringfence.context.variables import RequestVar, active_document, active_model
 
 __all__ = [
+    "Batch",
     "Budget",
     "CacheStats",
     "CallRecord",
     "ContextExecutor",
+    "Done",
     "PromptCache",
     "RequestContext",
     "RequestVar",
@@ -27,6 +31,8 @@ __all__ = [
     "carry",
     "current_context",
     "detach",
+    "fan_out",
+    "isolated",
 ]
 
 if hasattr(os, "register_at_fork"):

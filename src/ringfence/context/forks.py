@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from traceback import walk_stack
 
+from ringfence._runtime.kept import forget_loop
 from ringfence.context.current import current, get_current
 
 _FAMILY = ("multiprocessing", "multiprocess", "billiard")
@@ -14,6 +15,7 @@ _POOLS = frozenset({"concurrent.futures.process", *(f"{family}.pool" for family 
 
 def after_fork() -> None:
     """Run in each forked child. A pool's worker serves many requests, so it starts in none."""
+    forget_loop()
     if (ctx := get_current()) is None:
         return
     # Only the nearest caller counts: a pool's job may itself start a single process.
