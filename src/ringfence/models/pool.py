@@ -100,7 +100,7 @@ class Pool:
         self._retired = False
         # A loop closes its started async generators as it shuts down. That is its only such hook.
         self._watch = self._until_shutdown()
-        _step(self._watch.asend(None))
+        Context().run(lambda: _step(self._watch.asend(None)))  # So that it outlives a sync run.
 
     def __enter__(self) -> aiohttp.ClientSession:
         self._users += 1
