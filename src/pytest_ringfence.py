@@ -6,19 +6,30 @@ loads it.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Generator, Iterator
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from ringfence import RequestContext
+    from ringfence.models.watch import Watch
 
 _MARKERS = (
     "request_context(**options): run the test in a RequestContext made with these options.",
     "allow_open_contexts: exempt the test from --ringfence-no-open-contexts.",
     "allow_model_calls: exempt the test from --ringfence-no-model-calls.",
+    "allow_pollution: exempt the test from --ringfence-no-pollution.",
 )
+_GUARDS = (
+    ("open_contexts", "contexts", "OpenContexts"),
+    ("model_calls", "calls", "ModelCalls"),
+    ("pollution", "pollution", "Pollution"),
+)
+_WATCH: pytest.StashKey[Watch] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,28 +44,83 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Refuse calls to model servers, and fail the test that makes one.",
     )
+    group.addoption(
+        "--ringfence-no-pollution",
+        action="store_true",
+        help="Fail a test that leaves the project's module or class state changed, and name it.",
+    )
+    group.addoption(
+        "--ringfence-context",
+        action="store_true",
+        help="Run every test in a RequestContext of its own.",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    for option, guard in (("open_contexts", "OpenContexts"), ("model_calls", "ModelCalls")):
+    for option, module, guard in _GUARDS:
         if config.getoption(f"ringfence_no_{option}"):
-            from ringfence.testing import guards
-
-            patch = pytest.MonkeyPatch()
-            config.add_cleanup(patch.undo)
-            config.pluginmanager.register(getattr(guards, guard)(patch))
+            made = getattr(import_module(f"ringfence.testing.plugin.{module}"), guard)(config)
+            config.pluginmanager.register(made)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if isinstance(item, pytest.Function) and item.get_closest_marker("request_context"):
+    _start_watch(item.config)
+    wanted = item.config.getoption("ringfence_context") or item.get_closest_marker(
+        "request_context"
+    )
+    if isinstance(item, pytest.Function) and wanted:
         # After the wider fixtures, which must not keep this test's context, and before its own.
-        known = item._fixtureinfo.name2fixturedefs
+        known = item._fixtureinfo.name2fixturedefs  # noqa: SLF001
         names = [name for name in item.fixturenames if name != "request_context"]
         wide = [name for name in names if known.get(name) and known[name][-1].scope != "function"]
         item.fixturenames = [*wide, "request_context", *(n for n in names if n not in wide)]
+
+
+def _start_watch(config: pytest.Config) -> None:
+    """Listen to strict scripts and cassettes, if the suite has imported them."""
+    if watch := config.stash.get(_WATCH, None):
+        watch.clear()
+    elif "ringfence" in sys.modules:
+        from ringfence.models.watch import Watch, watching
+
+        # One for the whole session, since anyio runs a test in a task that may be older than it.
+        config.stash[_WATCH] = watch = Watch()
+        before = watching.get()
+        watching.set((watch,))
+        config.add_cleanup(partial(watching.set, before))  # type: ignore[arg-type]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: Any, request: pytest.FixtureRequest
+) -> Generator[None, object, object]:
+    watch = request.config.stash.get(_WATCH, None)
+    if watch is None or fixturedef.scope == "function":
+        return (yield)
+    before, watch.expects_new = watch.expects_new, False  # Its script may be for a later test.
+    try:
+        return (yield)
+    finally:
+        watch.expects_new = before
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    watch = item.config.stash.get(_WATCH, None)
+    # An IsolatedAsyncioTestCase runs in a Context that it copied before any fixture ran.
+    early = getattr(getattr(item, "instance", None), "_asyncioTestContext", None)
+    if early is not None and "ringfence" in sys.modules:
+        from ringfence.testing.scope import hand_over
+
+        hand_over(early)
+    yield
+    # A unittest case reports its failure or skip without raising it.
+    if watch is not None and not getattr(item, "_excinfo", None):
+        watch.verify()
 
 
 @pytest.fixture
@@ -73,7 +139,7 @@ def request_context(request: pytest.FixtureRequest) -> Iterator[RequestContext]:
             request.getfixturevalue(name)
     with own_request(**options) as ctx:
         if "anyio_backend" in request.fixturenames:
-            request.node._ringfence_context = ctx
+            vars(request.node)["_ringfence_context"] = ctx
             request.getfixturevalue("_ringfence_in_anyio")
         yield ctx
 

@@ -13,7 +13,8 @@ import pytest
 from ringfence import Agent, RequestContext, RequestVar, ToolCall, current_context, tool
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models import ScriptedModel
-from ringfence.testing import acheck_isolation, check_isolation, reach
+from ringfence.testing import acheck_isolation, check_isolation
+from ringfence.testing.leaks import reach
 
 
 @pytest.fixture(autouse=True)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from ringfence.testing.markers import Marker
-from ringfence.testing.reach import Search
+from ringfence.testing.leaks.markers import Marker
+from ringfence.testing.leaks.reach import Search
+from ringfence.testing.leaks.trails import Found, path
 
 MAX_LINES = 20
 MAX_NUMBERS = 10
+MAX_PATHS = 4
+MAX_TRACED = 200
 
 
 class Outcome(NamedTuple):
@@ -22,17 +27,36 @@ def findings(
 ) -> list[str]:
     """A line for each holder, which is the cause, then for each result that shows the effect."""
     lines = [
-        f"{holder} still holds {_listed(check, ours)}"
+        f"{holder} still holds {_told(check, holder, ours)}"
         for holder, found in Search(check, allow).in_holders(work)
-        if (ours := {marker for marker in found if marker.check == check})
+        if (ours := _only(found, lambda marker: marker.check == check))
     ]
     search = Search("", allow)
     for number, (value, error) in enumerate(outcomes, 1):
         found = search.in_result(value if error is None else error.args)
-        if theirs := {m for m in found if (m.check, m.request) != (check, number)}:
-            what = "result" if error is None else type(error).__name__
-            lines.append(f"the {what} of request {number} holds {_listed(check, theirs)}")
+        if theirs := _only(found, partial(_is_anothers, check, number)):
+            what, start = ("result",) * 2 if error is None else (type(error).__name__, "args")
+            lines.append(f"the {what} of request {number} holds {_told(check, start, theirs)}")
     return lines
+
+
+def _is_anothers(check: str, number: int, marker: Marker) -> bool:
+    return (marker.check, marker.request) != (check, number)
+
+
+def _only(found: list[Found], wanted: Callable[[Marker], bool]) -> list[Found]:
+    return [Found(kept, f.trail) for f in found if (kept := set(filter(wanted, f.markers)))]
+
+
+def _told(check: str, start: str, found: list[Found]) -> str:
+    """Whose values they are, and the path to each. Paths that differ only in a key count as one."""
+    paths: dict[str, str] = {}
+    for each in found[:MAX_TRACED]:
+        if steps := path(each.trail):
+            paths.setdefault(re.sub(r"\[\d+]|\d+-rf", "", steps), start + steps)
+    shown = [*list(paths.values())[:MAX_PATHS], *["…"] * (len(paths) > MAX_PATHS)]
+    whose = _listed(check, set().union(*(each.markers for each in found)))
+    return f"{whose}, at {', '.join(shown)}" if shown else whose
 
 
 def report(lines: list[str], requests: int, seed: int) -> str:

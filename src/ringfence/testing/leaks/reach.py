@@ -8,13 +8,17 @@ import io
 import logging
 import os
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import _lru_cache_wrapper
 from inspect import getattr_static
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ringfence.testing.markers import Marker, markers_in
+from ringfence.testing.leaks import libraries
+from ringfence.testing.leaks.markers import markers_in
+from ringfence.testing.leaks.trails import Found, Trail
+from ringfence.testing.objects import attributes, module_of, own_dict
 
 # These record what tests do, or cache by key. They hand nothing from one request to another.
 _BYSTANDERS = sys.stdlib_module_names - {"__main__"} | {
@@ -50,14 +54,14 @@ class Search:
         self._kinds: dict[int, str] = {}
         self._holders: list[tuple[str, object]] | None = None
 
-    def in_result(self, result: object) -> set[Marker]:
+    def in_result(self, result: object) -> list[Found]:
         """The markers in a value. It may refer to an allowed store, but not be its content."""
         stores = (found for found in self._allowed if type(found) not in _CONTAINERS)
         self._seen = {id(found): found for found in (*stores, *self._modules.values())}
         self._seen.pop(id(result), None)
         return self._reach(result)
 
-    def in_holders(self, work: object) -> Iterator[tuple[str, set[Marker]]]:
+    def in_holders(self, work: object) -> Iterator[tuple[str, list[Found]]]:
         """Each module global, class attribute and default argument that leads to a marker."""
         passed = (os.environ, *self._allowed, *self._modules.values())
         self._seen = {id(found): found for found in passed}
@@ -72,20 +76,23 @@ class Search:
             if not allowed and (found := self._reach(value)) and name:
                 yield name, found
 
-    def _reach(self, root: object) -> set[Marker]:
-        found: set[Marker] = set()
-        queue: list[Any] = [root]
+    def _reach(self, root: object) -> list[Found]:
+        """Breadth first, so that each trail is the shortest."""
+        found: list[Found] = []
+        queue: deque[tuple[Trail | None, Iterable[Any]]] = deque([(None, (root,))])
         seen, kinds, needle = self._seen, self._kinds, self._needle
         while queue:
-            item = queue.pop()
-            # Not isinstance(), which would wake a lazy proxy by asking for its __class__.
-            kind = kinds.get(id(type(item))) or self._kind(type(item))
-            if kind == "text":
-                if str.__contains__(item, needle):
-                    found |= markers_in(item)
-            elif kind != "end" and id(item) not in seen:
-                seen[id(item)] = item
-                queue += gc.get_referents(item) if kind == "object" else self._inside(item, kind)
+            trail, items = queue.popleft()
+            for item in items:
+                # Not isinstance(), which would wake a lazy proxy by asking for its __class__.
+                kind = kinds.get(id(type(item))) or self._kind(type(item))
+                if kind == "text":
+                    if str.__contains__(item, needle) and (markers := markers_in(item)):
+                        found.append(Found(markers, (item, trail)))
+                elif kind != "end" and id(item) not in seen:
+                    seen[id(item)] = item
+                    held = gc.get_referents(item) if kind == "object" else self._inside(item, kind)
+                    queue.append(((item, trail), held))
         return found
 
     def _kind(self, cls: type) -> str:
@@ -96,14 +103,21 @@ class Search:
         kind = next((name for name, base in kinds if issubclass(cls, base)), "object")
         if cls is io.StringIO or cls is io.BytesIO:
             kind = "buffer"
-        elif _package(cls) in _RUNNERS:
+        elif _package(cls) in _RUNNERS or libraries.keeps_records(cls):
             kind = "end"
+        elif kind == "object" and _package(cls) in libraries.PACKAGES:
+            kind = "library"
         self._kinds[id(cls)] = kind
         return kind
 
     def _inside(self, item: Any, kind: str) -> Iterable[object]:
         if kind == "dict":  # The collector passes over keys that are text.
             return (*gc.get_referents(item), *dict.keys(item))
+        if kind == "library":
+            named = tuple(attributes(item))
+            skipped = {id(own_dict(item)), *(id(value) for _, value in named)}
+            rest = (held for held in gc.get_referents(item) if id(held) not in skipped)
+            return (*(value for name, value in named if not libraries.is_record(name)), *rest)
         if kind == "bytes":
             return (str(item, "latin-1"),)
         if kind == "buffer":
@@ -114,7 +128,7 @@ class Search:
             code = getattr(vars(item).get("__wrapped__"), "__code__", None)
             return () if code and "site-packages" in code.co_filename else gc.get_referents(item)
         if kind == "class":
-            name = f"{_module(item)}.{type.__getattribute__(item, '__qualname__')}"
+            name = f"{module_of(item)}.{type.__getattribute__(item, '__qualname__')}"
             self._add(name, type.__getattribute__(item, "__dict__").copy().items())
             return type.__getattribute__(item, "__bases__")  # type: ignore[no-any-return]
         return self._function(item)
@@ -122,16 +136,18 @@ class Search:
     def _function(self, fn: FunctionType) -> Iterable[object]:
         if id(fn.__globals__) not in self._seen:  # A file run by exec(), as Behave's steps are.
             self._seen[id(fn.__globals__)] = fn.__globals__
-            self._add(_module(fn), fn.__globals__.copy().items())
+            self._add(module_of(fn), fn.__globals__.copy().items())
         if fn.__defaults__ or fn.__kwdefaults__:
             names = reversed(fn.__code__.co_varnames[: fn.__code__.co_argcount])
             defaults = dict(zip(names, reversed(fn.__defaults__ or ()), strict=False))
             defaults |= fn.__kwdefaults__ or {}
-            self._add(f"{_module(fn)}.{fn.__qualname__}", defaults.items(), "{}({}=)")
-        return (fn.__closure__, *vars(fn).values())
+            self._add(f"{module_of(fn)}.{fn.__qualname__}", defaults.items(), "{}({}=)")
+        return (*(fn.__closure__ or ()), vars(fn))
 
     def _add(self, owner: str, items: Iterable[tuple[str, object]], form: str = "{}.{}") -> None:
         assert self._holders is not None  # noqa: S101
+        if owner.partition(".")[0] in libraries.PACKAGES:
+            items = [(name, value) for name, value in items if not libraries.is_record(name)]
         self._holders += ((form.format(owner, k), v) for k, v in items if k != "__builtins__")
 
     def _named(self, name: str) -> Iterator[object]:
@@ -145,13 +161,5 @@ class Search:
                 yield found
 
 
-def _module(item: object) -> str:
-    read = type.__getattribute__ if issubclass(type(item), type) else getattr
-    try:
-        return str(read(item, "__module__"))
-    except AttributeError:
-        return ""
-
-
 def _package(item: object) -> str:
-    return _module(item).partition(".")[0]
+    return module_of(item).partition(".")[0]

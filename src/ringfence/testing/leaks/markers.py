@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import secrets
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ringfence.testing.threads import Layer
 
 # The check's token is all digits, so that it can be looked for in text of any case.
 _MARKER = re.compile(r"(owner|document|model)-(\d{1,9})-rf(\d{12})", re.IGNORECASE)
@@ -17,6 +19,16 @@ class Marker(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}-{self.request}-rf{self.check}"
+
+
+class OwnModels(Layer):
+    """Has an agent pass over a request's model marker, and use its own model."""
+
+    PREFIX = "marker:"
+
+    def __call__(self, agent: Any, chosen: Any) -> Any:
+        marked = isinstance(chosen, str) and chosen.startswith(self.PREFIX)
+        return super().__call__(agent, None if marked else chosen)
 
 
 def new_check() -> str:

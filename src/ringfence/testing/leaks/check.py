@@ -16,9 +16,10 @@ from ringfence._runtime.loops import call_in
 from ringfence.context import RequestContext
 from ringfence.context.current import current
 from ringfence.errors import IsolationError, LimitError, UsageError
-from ringfence.testing.interleave import ReplayLoop, shuffled, stumble
-from ringfence.testing.markers import Marker, new_check
-from ringfence.testing.verdict import Outcome, findings, report
+from ringfence.models.substitute import substitute
+from ringfence.testing.leaks.interleave import ReplayLoop, shuffled, stumble
+from ringfence.testing.leaks.markers import Marker, OwnModels, new_check
+from ringfence.testing.leaks.verdict import Outcome, findings, report
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[RequestContext], object]
@@ -131,17 +132,19 @@ class _Check:
             raise UsageError("allow takes names, not objects. Write allow=['app.store'].")
         self._work, self._seed, self._threads, self._timeout = work, seed, threads, timeout
         self._id, self._closed = new_check(), Event()
+        self._models = OwnModels()
         self._contexts = [
             RequestContext(
                 owner=str(Marker(self._id, number, "owner")),
                 document=str(Marker(self._id, number, "document")),
-                model=f"marker:{Marker(self._id, number, 'model')}",  # An agent passes over it.
+                model=OwnModels.PREFIX + str(Marker(self._id, number, "model")),
             )
             for number in range(1, requests + 1)
         ]
 
     def close(self) -> None:
         self._closed.set()
+        self._models.ended = True
         for ctx in self._contexts:
             ctx.close()
 
@@ -182,6 +185,7 @@ class _Check:
 
     def _begin(self, ctx: RequestContext) -> Outcome:
         current.set(ctx)
+        substitute.set(self._models)
         try:
             value = self._work(ctx)
             if isinstance(value, Generator | AsyncIterable):

@@ -1,0 +1,1 @@
+"""`check_isolation` and its parts."""

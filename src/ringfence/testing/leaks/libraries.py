@@ -1,0 +1,47 @@
+"""Where well-known libraries keep traces of a request that they never hand to another.
+
+What an application puts into such a library, as in `client.headers` or `app.state`, is searched.
+"""
+
+from __future__ import annotations
+
+import re
+
+from ringfence.testing.objects import module_of, of_class
+
+PACKAGES = frozenset(
+    (
+        *(
+            "aiohttp",
+            "celery",
+            "django",
+            "fastapi",
+            "flask",
+            "httpx",
+            "jinja2",
+            "kombu",
+            "pydantic",
+        ),
+        *("requests", "sqlalchemy", "starlette", "werkzeug", "yarl"),
+    )
+)
+# In those packages: a private memo, or Django's list of the latest queries.
+_RECORD = re.compile(r"_\w*(cache|memo)\w*|queries_log", re.IGNORECASE)
+_KEEPERS = (
+    # Idle connections, which hold their last exchange.
+    *("aiohttp.connector.", "asyncpg.", "httpcore.", "psycopg.", "psycopg2.", "psycopg_pool."),
+    *("redis.asyncio.connection.", "redis.connection.", "sqlalchemy.pool."),
+    *("urllib3.connection.", "urllib3.connectionpool."),
+    # Compiled statements, which hold the parameters of their first use.
+    *("sqlalchemy.sql.compiler.", "sqlalchemy.sql.lambdas.", "sqlalchemy.util._collections.LRU"),
+    # Logs, traces and metrics on their way out.
+    *("loguru.", "opentelemetry.sdk.", "prometheus_client.", "sentry_sdk."),
+)
+
+
+def keeps_records(cls: type) -> bool:
+    return f"{module_of(cls)}.{of_class(cls, '__name__')}".startswith(_KEEPERS)
+
+
+def is_record(name: object) -> bool:
+    return type(name) is str and _RECORD.fullmatch(name) is not None

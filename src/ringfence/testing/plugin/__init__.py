@@ -1,0 +1,1 @@
+"""What the pytest plugin's options switch on. Only these files import pytest."""

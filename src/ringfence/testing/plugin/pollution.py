@@ -1,0 +1,179 @@
+"""`--ringfence-no-pollution`."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from importlib.machinery import SourceFileLoader
+from threading import RLock
+from types import ModuleType
+from typing import Any
+
+import pytest
+from _pytest import runner
+
+from ringfence.errors import UsageError
+from ringfence.testing.state.picture import Picture, Variable
+from ringfence.testing.state.project import Project
+
+MAX_LINES = 20
+
+
+class Pollution:
+    """Fails the test that leaves the project's module or class state changed."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            self._project = Project.at(config.rootpath)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+        self._lock = RLock()  # A test's threads import too.
+        self._picture: Picture | None = None
+        self._stale = True
+        self._watching = self._ending = False
+        self._excusing = 0
+        # The picture to compare with: for what this test had changed before some excused work, and
+        # for what earlier tests left changed, which a test may put right.
+        self._owed: dict[Variable, Picture] = {}
+        self._clean: dict[Variable, Picture] = {}
+        self._found: list[str] = []
+        self._held: list[pytest.TestReport] | None = None
+        execute = SourceFileLoader.exec_module
+
+        @wraps(execute)
+        def importing(loader: SourceFileLoader, module: ModuleType) -> None:
+            if not self._project.owns(loader.name, loader.path):
+                return execute(loader, module)
+            with self._excused():
+                return execute(loader, module)
+
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setattr(SourceFileLoader, "exec_module", importing)
+
+    @pytest.hookimpl
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        """Hold the reports back until teardown, so that the test itself can be what fails."""
+        hooks = item.config.hook.pytest_runtest_protocol.get_hookimpls()
+        if any(not (h.wrapper or h.hookwrapper or h.plugin in (self, runner)) for h in hooks):
+            return None  # Another plugin runs the tests, so a finding is an error at teardown.
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        self._held = []
+        try:
+            reports = runner.runtestprotocol(item, log=False, nextitem=nextitem)
+        finally:
+            self._held = None
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        with self._lock:
+            self._ending, self._owed, self._found = False, {}, []
+            if item.get_closest_marker("allow_pollution"):
+                self._stale = True
+            else:
+                if self._stale:
+                    self._picture, self._stale = Picture(self._project), False
+                self._watching = True
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        if fixturedef.scope == "function":
+            return (yield)
+        # Finalizers run last to first, so these two lie around the fixture's teardown.
+        fixturedef.addfinalizer(self._resume)
+        try:
+            with self._excused():
+                return (yield)
+        finally:
+            fixturedef.addfinalizer(self._before_wide_teardown)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        self._ending = True
+        try:
+            return (yield)
+        finally:
+            self._settle()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "call" and self._held is not None:
+            self._held.append(report)
+        elif report.when == "teardown" and self._found:
+            more = len(self._found) - MAX_LINES
+            lines = [*self._found[:MAX_LINES], *[f"and {more} more"] * (more > 0)]
+            text = "\n".join(
+                (
+                    "The test left shared state changed:",
+                    *(f"  - {line}" for line in lines),
+                    "Restore it, as monkeypatch does. If it is shared on purpose, name it in "
+                    "pollution-allow under [tool.ringfence], or mark the test `allow_pollution`.",
+                )
+            )
+            blamed = next((r for r in self._held or () if not hasattr(r, "wasxfail")), report)
+            if blamed.failed:
+                blamed.sections.append(("ringfence", text))
+            else:
+                blamed.outcome, blamed.longrepr = "failed", text
+        return report
+
+    def _before_wide_teardown(self) -> None:
+        if self._ending:
+            self._settle()
+        self._pause()
+
+    @contextmanager
+    def _excused(self) -> Iterator[None]:
+        """What an import or a wider fixture changes is not the test's doing."""
+        self._pause()
+        try:
+            yield
+        finally:
+            self._resume()
+
+    def _pause(self) -> None:
+        with self._lock:
+            if self._watching and not self._excusing:
+                for variable, (before, _) in self._advance().items():
+                    self._owed.setdefault(variable, before)
+            self._excusing += 1
+
+    def _resume(self) -> None:
+        with self._lock:
+            self._excusing -= 1
+            self._stale = True
+            if self._watching and not self._excusing:
+                self._picture, self._stale = Picture(self._project), False
+
+    def _advance(self) -> dict[Variable, tuple[Picture, list[str]]]:
+        """Bring the picture up to date, and say what has changed since the last."""
+        before = self._picture
+        if before is None or before.is_current():
+            return {}
+        self._picture = Picture(self._project)
+        return {name: (before, lines) for name, lines in before.changes(self._picture).items()}
+
+    def _settle(self) -> None:
+        with self._lock:
+            watching, self._watching = self._watching, False
+            changed = self._advance() if watching and not self._excusing else {}
+            if not watching or (now := self._picture) is None:
+                return
+            for variable, before in self._owed.items():
+                changed[variable] = before, before.changes(now, [variable]).get(variable, [])
+            for variable, (before, lines) in changed.items():
+                if not lines:
+                    continue
+                if self._clean.setdefault(variable, before).changes(now, [variable]):
+                    self._found += lines
+                else:
+                    del self._clean[variable]

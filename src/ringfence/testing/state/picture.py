@@ -1,0 +1,170 @@
+"""A picture of a project's state, and the differences between two."""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from collections.abc import Iterable, Iterator
+from inspect import getattr_static
+from itertools import chain
+from operator import is_
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from ringfence.testing.objects import module_of, short
+from ringfence.testing.state import reading
+from ringfence.testing.state.project import Project
+from ringfence.testing.state.reading import PLAIN_IDS, Contents, Reader, Same
+
+Variable: TypeAlias = tuple[int, str]  # The id of a module's namespace, and a name in it.
+_ABSENT = object()
+_VALUES = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "re", "uuid")
+_OF_LIBRARIES = (reading.read_collections, reading.read_all_collections)
+MAX_CHANGES = 3
+
+
+class _Node(NamedTuple):
+    item: Any
+    reader: Reader
+    contents: Contents
+
+
+class Picture:
+    """Each object that the project's modules lead to, with what it held. It copies no object."""
+
+    def __init__(self, project: Project) -> None:
+        self._skipped: dict[int, set[str]] = {}
+        passed = []
+        for owner, name in project.allowed_attributes():
+            self._skipped.setdefault(id(owner), set()).add(name)
+            find: Any = dict.get if type(owner) is dict else getattr_static
+            passed.append(find(owner, name, None))
+        self._modules: dict[int, str] = {}
+        self._nodes: dict[int, _Node] = {}
+        namespaces = []
+        for name, namespace, allowed in project.modules():
+            if allowed:
+                passed += (v for v in reading.read_namespace(namespace).values() if _is_data(v))
+            elif self._modules.setdefault(id(namespace), name) == name:
+                namespaces.append(namespace)
+        self._take(namespaces, {id(item) for item in passed})
+        self._flat = self._referents()
+
+    def _take(self, namespaces: list[dict[str, Any]], seen: set[int]) -> None:
+        readers = reading.Readers({n.get("__name__") for n in namespaces})  # type: ignore[misc]
+        queue: list[tuple[Any, Reader]] = [(n, reading.read_namespace) for n in namespaces]
+        seen.update(self._modules)
+        self._parts: list[Any] = []
+        self._polled: list[_Node] = []
+        for item, reader in queue:  # It grows.
+            node = self._nodes[id(item)] = _Node(item, reader, self._read(item, reader))
+            if (parts := reading.watched_parts(item, reader)) is not None:
+                self._parts += parts
+            elif node.contents or reader not in _OF_LIBRARIES:
+                self._polled.append(node)
+            for value in node.contents.values():
+                if id(type(value)) not in PLAIN_IDS and id(value) not in seen:
+                    seen.add(id(value))
+                    if (its := readers.of(value)) is not None:
+                        queue.append((value, its))
+        self._dicts = [part for part in self._parts if issubclass(type(part), dict)]
+
+    def _read(self, item: object, reader: Reader) -> Contents:
+        contents = reader(item)
+        for name in self._skipped.get(id(item), ()):
+            contents.pop(name, None)
+        return contents
+
+    def _referents(self) -> list[Any]:
+        # The collector passes over keys that are text. Copies, since a thread may be writing.
+        keys = chain.from_iterable(map(tuple, map(dict.keys, self._dicts)))
+        return [*gc.get_referents(*self._parts), *keys]
+
+    def is_current(self) -> bool:
+        """Whether nothing has changed. It runs after every test, so most of it is one C call."""
+        flat = self._referents()
+        same = len(flat) == len(self._flat) and all(map(is_, flat, self._flat))
+        for item, reader, old in self._polled if same else self._nodes.values():
+            new = self._read(item, reader)
+            if old.keys() != new.keys() or not all(_alike(old[k], new[k]) for k in old):
+                return False
+        self._flat = flat
+        return True
+
+    def changes(
+        self, later: Picture, only: Iterable[Variable] | None = None
+    ) -> dict[Variable, list[str]]:
+        """What differs in a later picture. A shared object is named once, by its first module."""
+        found: dict[Variable, list[str]] = {}
+        compared: set[tuple[int, int]] = set()
+        for key, name in self._variables(later) if only is None else only:
+            if key in self._modules and key in later._modules:
+                nodes = self._nodes[key], later._nodes[key]
+                old, new = (node.contents.get(name, _ABSENT) for node in nodes)
+                if old is _ABSENT and issubclass(type(new), ModuleType):
+                    continue  # An import put it there.
+                path = f"{self._modules[key]}.{name}"
+                lines = list(self._differences(later, path, old, new, compared))
+                if lines:
+                    found[key, name] = lines[:MAX_CHANGES]
+        return found
+
+    def _variables(self, later: Picture) -> Iterator[Variable]:
+        for key in filter(later._modules.__contains__, self._modules):
+            names = self._nodes[key].contents | later._nodes[key].contents
+            yield from ((key, name) for name in names)
+
+    def _differences(
+        self, later: Picture, start: str, old: Any, new: Any, compared: set[tuple[int, int]]
+    ) -> Iterator[str]:
+        queue: deque[tuple[Any, Any, Any]] = deque([(start, old, new)])
+        while queue:
+            path, old, new = queue.popleft()
+            before, after = self._nodes.get(id(old)), later._nodes.get(id(new))
+            if before is None or after is None or not (old is new or _may_be_copy(before, after)):
+                if not _alike(old, new):
+                    yield f"{_written(path)} {_verb(old, new)}"
+            elif (id(old), id(new)) not in compared and id(old) not in self._modules:
+                compared.add((id(old), id(new)))
+                for place in before.contents | after.contents:
+                    a, b = (node.contents.get(place, _ABSENT) for node in (before, after))
+                    # A library's object fills its own attributes in on first use.
+                    lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
+                    if not lazy and (a is not b or id(a) in self._nodes):
+                        queue.append(((path, place), a, b))
+
+
+def _is_data(value: object) -> bool:
+    return not issubclass(type(value), type | FunctionType)
+
+
+def _may_be_copy(before: _Node, after: _Node) -> bool:
+    """A test may restore state with an equal copy of it."""
+    alike = type(before.item) is type(after.item) and _is_data(before.item)
+    return alike and before.reader not in _OF_LIBRARIES
+
+
+def _alike(old: Any, new: Any) -> bool:
+    cls = type(old)
+    if old is new or cls is not type(new):
+        return old is new
+    by_value = id(cls) in PLAIN_IDS or cls is MethodType or cls is BuiltinMethodType
+    return (by_value or module_of(cls).partition(".")[0] in _VALUES) and bool(old == new)
+
+
+def _verb(old: object, new: object) -> str:
+    if old is _ABSENT or new is _ABSENT:
+        return "was added" if old is _ABSENT else "was removed"
+    before, after = short(old), short(new)
+    return "was replaced" if before == after else f"went from {before} to {after}"
+
+
+def _written(path: Any) -> str:
+    steps = []
+    while type(path) is tuple:
+        path, place = path
+        if type(place) is tuple:
+            steps.append(f"[{short(place[0].item if type(place[0]) is Same else place[0])}]")
+        else:
+            steps.append(f".{place}" if type(place) is str else f"[{short(place)}]")
+    return "".join((path, *reversed(steps)))

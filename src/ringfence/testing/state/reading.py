@@ -1,0 +1,187 @@
+"""What one object holds, as far as that is the project's state."""
+
+from __future__ import annotations
+
+import gc
+import io
+import itertools
+import queue
+import sys
+import threading
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Container
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import _lru_cache_wrapper, partial
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from typing import Any, TypeAlias
+
+from ringfence.testing.objects import attributes, module_of, of_class, own_dict
+
+# From a place to its value. A place is an attribute's name, an index, or a key in a 1-tuple.
+Contents: TypeAlias = dict[Any, Any]
+Reader: TypeAlias = Callable[[Any], Contents]
+PLAIN = frozenset((str, int, float, bool, bytes, complex, type(None)))
+COLLECTIONS = (dict, list, set, deque)
+_HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, threading.Event)
+# Python, test tools and ORMs make these on first use.
+_NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
+
+
+class Same:
+    """A dict's key or a set's member that is compared by identity, so none of its code runs."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.item is self.item
+
+
+class Readers:
+    """Picks the reader for an object. A library's object has one only for its collections.
+
+    Args:
+        modules: The names of the modules that are watched.
+    """
+
+    def __init__(self, modules: Container[str]) -> None:
+        self._modules = modules
+        self._by_type: dict[int, Reader | None] = {}
+
+    def of(self, item: object) -> Reader | None:
+        if id(cls := type(item)) not in self._by_type:
+            self._by_type[id(cls)] = self._of_type(cls)
+        reader = self._by_type[id(cls)]
+        if reader in (read_class, _function, _memo) and module_of(item) not in self._modules:
+            return None
+        return reader
+
+    def _of_type(self, cls: type) -> Reader | None:
+        for base, reader in _READERS:
+            if issubclass(cls, base):
+                return reader
+        modules = [module_of(base) for base in of_class(cls, "__mro__")]
+        libraries = {m.partition(".")[0] for m in modules if m not in self._modules}
+        libraries -= sys.stdlib_module_names
+        if "logging" in modules or "unittest.mock" in modules or _RUNNERS & libraries:
+            return None
+        if modules[0] in self._modules:
+            return _public if libraries else read_all
+        if issubclass(cls, (*COLLECTIONS, tuple, frozenset)):
+            return read_items
+        if issubclass(cls, _HOLDERS):
+            return _public if libraries else read_all
+        if libraries:
+            return read_all_collections if "collections.abc" in modules else read_collections
+        return None
+
+
+def read_items(item: Any) -> Contents:
+    cls = type(item)
+    if issubclass(cls, dict):
+        return {(_key(key),): value for key, value in tuple(dict.items(item))}
+    for base in (list, tuple, deque, set, frozenset):
+        if issubclass(cls, base):
+            members = tuple(base.__iter__(item))
+            if base in (set, frozenset):
+                return {(_key(member),): None for member in members}
+            return dict(enumerate(members))
+    return {}
+
+
+def read_all(item: object) -> Contents:
+    return read_items(item) | dict(attributes(item))
+
+
+def read_namespace(namespace: Any) -> Contents:
+    return {
+        name: value
+        for name, value in tuple(namespace.items())
+        if type(name) is str
+        and not name.startswith(_NOT_STATE)
+        and not (name[:1] == "_" == name[-1:] and type(value) is not FunctionType)
+        and not name.startswith("__annotate")
+    }
+
+
+def read_class(cls: type) -> Contents:
+    return read_namespace(of_class(cls, "__dict__"))
+
+
+def read_collections(item: object) -> Contents:
+    """Such as `app.config`. The rest of a library's object is its own business."""
+    return {name: value for name, value in read_all_collections(item).items() if name[:1] != "_"}
+
+
+def read_all_collections(item: object) -> Contents:
+    found = attributes(item)
+    return {n: v for n, v in found if type(n) is str and issubclass(type(v), COLLECTIONS)}
+
+
+def _public(item: object) -> Contents:
+    return {k: v for k, v in read_all(item).items() if type(k) is not str or k[:1] != "_"}
+
+
+def _function(fn: FunctionType) -> Contents:
+    held = read_namespace(vars(fn)) | {"__wrapped__": vars(fn).get("__wrapped__")}
+    if fn.__globals__.get("__name__") == fn.__module__:  # Or else it is another's wrapper.
+        held |= {"__defaults__": fn.__defaults__, "__kwdefaults__": fn.__kwdefaults__}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is empty.
+                held[f"<closure>.{name}"] = cell.cell_contents
+    return held
+
+
+def _memo(fn: Any) -> Contents:
+    return {"cache_info().currsize": fn.cache_info().currsize}
+
+
+def _key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_key, key))
+    return key if id(type(key)) in PLAIN_IDS else Same(key)
+
+
+def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
+    """Objects whose referents change if the contents do, or None if only reading can tell."""
+    if reader is read_class:
+        return tuple(gc.get_referents(of_class(item, "__dict__")))  # type: ignore[arg-type]
+    if reader is _function:
+        assert isinstance(item, FunctionType)  # noqa: S101
+        return (vars(item), item, *(item.__closure__ or ()))
+    if reader in (read_items, read_namespace):
+        return (item,)
+    if reader in (read_all, _public):
+        return (own_dict(item), item)
+    return None
+
+
+# By id, since hashing a class can run its metaclass's code.
+PLAIN_IDS = frozenset(map(id, PLAIN))
+_RUNNERS = frozenset(("_pytest", "hypothesis", "pluggy"))
+_READERS: tuple[tuple[Any, Reader | None], ...] = (
+    (ModuleType, None),
+    (type, read_class),
+    (FunctionType, _function),
+    (_lru_cache_wrapper, _memo),
+    (staticmethod | classmethod, lambda method: {"__func__": method.__func__}),
+    (partial, lambda fn: {"args": fn.args, "keywords": fn.keywords}),
+    (MappingProxyType, lambda view: {"mapping": gc.get_referents(view)[0]}),
+    (ContextVar, lambda var: {"get()": _current(var)}),
+    (queue.Queue, lambda line: {"queue": vars(line).get("queue")}),
+    (bytearray, lambda data: {"bytes": bytes(data)}),
+    (io.StringIO | io.BytesIO, lambda file: {"getvalue()": not file.closed and file.getvalue()}),
+    (itertools.count, lambda counter: {"next": repr(counter)}),
+    (threading.local, lambda local: dict(vars(local))),
+)
+
+
+def _current(var: ContextVar[Any]) -> Any:
+    try:
+        return var.get()
+    except LookupError:
+        return None
