@@ -1,10 +1,11 @@
-"""Runs the official conformance suite against `ringfence serve mcp`: `nox -s conformance`.
+"""Runs the official conformance suite against our server and our client: `nox -s conformance`.
 
-The tools below are the ones that its scenarios call, by the names that they expect.
+The tools below are the ones that its server scenarios call, by the names that they expect.
 """
 
 import base64
 import io
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from mcp import types
 
 from ringfence import Tool, ToolError
 from ringfence.models import Image
-from tests.mcp.support import http_command
+from tests.mcp.support import HERE, http_command
 
 SUITE = "@modelcontextprotocol/conformance@0.1.16"
 # The rest test what a tool server does not offer, such as resources, prompts and sampling.
@@ -33,6 +34,29 @@ SCENARIOS = (
     "json-schema-2020-12",
     "server-sse-multiple-streams",
     "dns-rebinding-protection",
+)
+# The one that is left out needs a form to be filled in.
+CLIENT_SCENARIOS = (
+    "initialize",
+    "tools_call",
+    "sse-retry",
+    *(f"auth/metadata-{kind}" for kind in ("default", "var1", "var2", "var3")),
+    "auth/basic-cimd",
+    "auth/scope-from-www-authenticate",
+    "auth/scope-from-scopes-supported",
+    "auth/scope-omitted-when-undefined",
+    "auth/scope-step-up",
+    "auth/scope-retry-limit",
+    *(f"auth/token-endpoint-auth-{kind}" for kind in ("basic", "post", "none")),
+    "auth/pre-registration",
+    "auth/2025-03-26-oauth-metadata-backcompat",
+    "auth/2025-03-26-oauth-endpoint-fallback",
+    "auth/resource-mismatch",
+    "auth/offline-access-scope",
+    "auth/offline-access-not-supported",
+    "auth/client-credentials-jwt",
+    "auth/client-credentials-basic",
+    "auth/cross-app-access-complete-flow",
 )
 PIXEL = Image(
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+k"
@@ -87,9 +111,15 @@ def main():
     with tempfile.TemporaryDirectory() as home, http_command("tests.mcp.conformance:tools") as url:
         install = ["npm", "install", "--prefix", home, "--ignore-scripts", "--no-audit", SUITE]
         subprocess.run(install, check=True)
-        run = [Path(home, "node_modules/.bin/conformance"), "server", "--url", url, "--scenario"]
-        failed = [name for name in SCENARIOS if subprocess.call([*run, name], cwd=home)]
-    print(f"{len(SCENARIOS) - len(failed)} of {len(SCENARIOS)} scenarios passed.")
+        suite = Path(home, "node_modules/.bin/conformance")
+        client = shlex.join([sys.executable, "-P", str(HERE / "conformance_client.py")])
+        sides = dict.fromkeys(SCENARIOS, ("server", "--url", url))
+        sides |= dict.fromkeys(CLIENT_SCENARIOS, ("client", "--command", client))
+        names = sys.argv[1:] or list(sides)
+        failed = [
+            n for n in names if subprocess.call([suite, *sides[n], "--scenario", n], cwd=home)
+        ]
+    print(f"{len(names) - len(failed)} of {len(names)} scenarios passed.")
     return f"Failed: {', '.join(failed)}" if failed else 0
 
 

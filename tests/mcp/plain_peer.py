@@ -21,6 +21,10 @@ def call(request_id, params):
         return held.append(request_id)
     if name == "refuse":
         return send(id=request_id, error={"code": -32602, "message": "not\x1b[2Jtoday"})
+    if text.startswith("https:"):
+        ask = {"mode": "url", "message": "Connect.", "url": text, "elicitationId": "1"}
+        send(id="ask", method="elicitation/create", params=ask)
+        text = json.loads(next(sys.stdin)).get("result", {}).get("action", "error")
     if text == "garble":
         return send(id=request_id, result={"content": "not a list"})
     if text == "hang":

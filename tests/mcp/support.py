@@ -48,6 +48,21 @@ async def use(manager, ctx, tool_name, /, **arguments):
     return await tools[tool_name].invoke(ctx, arguments)
 
 
+def sessions_only(app):
+    """The app as a server from before 2026 would behave."""
+
+    async def older(scope, receive, send):
+        if (b"mcp-method", b"server/discover") in scope.get("headers", ()):
+            scope = {**scope, "path": "/nowhere"}
+        await app(scope, receive, send)
+
+    return older
+
+
+async def names(manager, ctx):
+    return [tool.name.split("__")[2] for tool in await manager.get_tools(ctx)]
+
+
 async def until(condition):
     """Wait for something that another process or thread is bound to do."""
     async with asyncio.timeout(30):
@@ -56,13 +71,14 @@ async def until(condition):
 
 
 @contextmanager
-def on_loopback(app, port=0):
-    """Serve an ASGI app from a thread, and give its /mcp URL."""
+def on_loopback(app=None, port=0, build=None):
+    """Serve an ASGI app, or `build(url)`, from a thread, and give its /mcp URL."""
     listener = socket.create_server(("127.0.0.1", port), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+    app = app or build(url)
     config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=0.1)
     server = uvicorn.Server(config)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
     thread = threading.Thread(target=server.run, args=[[listener]])
     thread.start()
     try:

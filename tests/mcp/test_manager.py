@@ -14,8 +14,11 @@ import psutil
 import pytest
 
 from ringfence import Agent, PromptCache, RequestContext, ToolCall, ToolError
+from ringfence._runtime import host
 from ringfence.errors import ContextClosedError, LimitError, UsageError
-from ringfence.mcp import McpManager, background, connection
+from ringfence.mcp import McpManager
+from ringfence.mcp.client import connection, listing
+from ringfence.mcp.client.transport import Caller
 from ringfence.models import ScriptedModel
 from tests.mcp.support import plain, until, use
 
@@ -134,17 +137,21 @@ async def test_a_server_that_comes_back_is_used_again(ctx, monkeypatch, tmp_path
 
 async def test_a_server_that_has_stopped_answering_is_replaced(manager, ctx, monkeypatch):
     monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
-    (server,), (shared,) = manager._servers, manager._shared.values()
+    ((server, owners),) = manager._owners.items()
     (link,) = server.links
     await use(manager, ctx, "mcp__p__grow", text="hang")
     server.timeout = 0.01
-    assert await manager.get_tools(ctx) == ()
+    assert len(await manager.get_tools(ctx)) == 7
+    assert "keeps its last list" in manager.failures["p"]
     assert link.alive  # It may only be busy, and a restart would lose its state.
-    await asyncio.wrap_future(manager._background.submit(shared.refresh, inf, {}))
+    await asyncio.wrap_future(manager._host.submit(owners.shared.refresh, inf, Caller()))
     assert not link.alive
     server.timeout = 30
-    await until(lambda: manager.get_tools(ctx))
-    assert not manager.failures
+
+    async def recovered():
+        return await manager.get_tools(ctx) and not manager.failures
+
+    await until(recovered)
 
 
 async def test_one_requests_bad_meta_does_not_break_the_shared_connection(ctx):
@@ -175,7 +182,7 @@ async def test_the_list_is_fetched_once_for_each_change(manager, ctx):
 
 
 async def test_an_old_list_is_checked_and_keeps_its_tools(ctx, monkeypatch):
-    monkeypatch.setattr(connection, "LIST_SECONDS", 0)
+    monkeypatch.setattr(listing, "LIST_SECONDS", 0)
     async with McpManager({"p": plain()}) as manager:
         assert await manager.get_tools(ctx) == await manager.get_tools(ctx)
         assert (await who(manager, ctx))["lists"] == 4
@@ -198,7 +205,8 @@ async def test_limits_approval_and_filters_are_those_of_local_tools(ctx, caplog)
         results = [m.content for m in (await agent.run("go", ctx=ctx)).messages[2:-1]]
     expected = ["Bad arguments", "first", "skipped", "denied", "There is no tool"]
     assert all(part in text for part, text in zip(expected, results, strict=True))
-    assert caplog.messages == ["No MCP tool matches 'mcp__typo__*' in limits. Check its spelling."]
+    assert caplog.messages[0] == "No MCP tool matches 'mcp__typo__*' in limits. Check its spelling."
+    assert caplog.text.count("No MCP tool") == 1
 
 
 async def test_a_cancelled_or_late_call_is_cancelled_at_the_server(manager, ctx):
@@ -251,7 +259,7 @@ def test_threads_that_start_it_together_share_one_server_as_themselves(monkeypat
         return asyncio.run(who(manager, RequestContext(owner=f"u{number}")))
 
     started = []
-    monkeypatch.setattr(background, "Thread", Counted)
+    monkeypatch.setattr(host, "Thread", Counted)
     monkeypatch.setattr(asyncio, "new_event_loop", new_loop)
     manager = McpManager({"p": plain()}, meta=meta, headers=lambda *_: 1 / 0)
     with ThreadPoolExecutor(8) as pool:
@@ -317,7 +325,7 @@ async def test_requests_wait_for_a_free_connection_but_not_for_ever(ctx):
 
 async def test_a_forked_child_is_told_to_make_its_own(manager, ctx, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: -1)
+        patch.setattr(host, "getpid", lambda: -1)
         with pytest.raises(UsageError, match="fork"):
             await manager.get_tools(ctx)
 
@@ -358,7 +366,7 @@ def test_a_close_that_meets_the_start_still_stops_it(monkeypatch):
     monkeypatch.setattr(asyncio, "new_event_loop", new_loop)
     manager.__enter__()
     closer.join()
-    assert not manager._background._thread.is_alive()
+    assert not manager._host._shift.thread.is_alive()
 
 
 async def test_a_requests_waiting_calls_share_one_slot(ctx):

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import socket
 import sys
 import threading
+from collections import Counter
 from contextlib import nullcontext
 from urllib.parse import urlsplit
 
@@ -14,25 +16,14 @@ from starlette.responses import JSONResponse
 from ringfence import Agent, RequestContext, ToolCall, ToolError
 from ringfence.errors import UsageError
 from ringfence.mcp import McpManager, McpServer
-from ringfence.models import ScriptedModel
+from ringfence.models import Image, ScriptedModel
 from tests.mcp import served
 from tests.mcp.peer import Peer
-from tests.mcp.support import HERE, on_loopback, reference_server, until, use
+from tests.mcp.support import HERE, on_loopback, reference_server, sessions_only, until, use
 
 
 def token(ctx, server):
     return {"Authorization": f"Bearer key-{ctx.owner}"}
-
-
-def sessions_only(app):
-    """The app as a server from before 2026 would behave."""
-
-    async def older(scope, receive, send):
-        if (b"mcp-method", b"server/discover") in scope.get("headers", ()):
-            scope = {**scope, "path": "/nowhere"}
-        await app(scope, receive, send)
-
-    return older
 
 
 async def test_the_reference_servers(tmp_path, monkeypatch):
@@ -48,10 +39,11 @@ async def test_the_reference_servers(tmp_path, monkeypatch):
             return await use(manager, ctx, f"mcp__{tool}", **arguments)
 
         assert "5" in await ask("all__get-sum", a=2, b=3)
-        assert "[image/png image, not shown]" in await ask("all__get-tiny-image")
-        assert "[resource " in await ask("all__get-resource-links")
+        assert [type(part) for part in await ask("all__get-tiny-image")] == [str, Image, str]
+        uri = re.search(r"(\S+/text/\d+)\]", await ask("all__get-resource-links"))[1]
+        assert "plaintext" in await ask("all__read_linked_resource", uri=uri)
         assert "plaintext" in await ask("all__get-resource-reference")
-        assert "[binary resource" in await ask("all__get-resource-reference", resourceType="Blob")
+        assert "base64 blob" in await ask("all__get-resource-reference", resourceType="Blob")
         environment = json.loads(await ask("all__get-env"))
         assert ("GIVEN" in environment, "PARENT_SECRET" in environment) == (True, False)
 
@@ -97,7 +89,9 @@ async def test_each_call_carries_its_own_identity_and_never_the_openers(wrap):
             await call("ada\r\nX-Admin: 1")
         await manager.aclose()
     assert answers == [(f"Bearer key-{owner}", owner) for owner in owners]
-    assert len([each for each in seen if each and each != b"Bearer app"]) == 20
+    # A list and a call for each owner. All else is sent with the config's key.
+    theirs = Counter(each.decode() for each in seen if each and each != b"Bearer app")
+    assert theirs == {f"Bearer key-{owner}": 2 for owner in owners}
 
 
 async def test_a_link_remade_by_a_call_is_not_opened_as_that_caller():
@@ -113,6 +107,7 @@ async def test_a_link_remade_by_a_call_is_not_opened_as_that_caller():
         who, *_ = await manager.get_tools(ctx)
         (link,) = manager._servers[0].links
         link.alive = False
+        seen.clear()
         await who.invoke(ctx)
     assert list(filter(None, seen)) == [b"Bearer key-ada"]
 
@@ -165,7 +160,7 @@ async def test_a_forgotten_session_is_replaced_and_a_server_that_is_down_is_repo
         keeper.bind(("127.0.0.1", port))
         with pytest.raises(ToolError, match="The MCP server p"):
             await echo.invoke(ctx, {"text": "down"})
-        assert await manager.get_tools(ctx) == ()
+        assert await manager.get_tools(ctx) == (echo,)
     assert "ConnectError" in manager.failures["p"]
     assert "secret" not in manager.failures["p"]
     await manager.aclose()

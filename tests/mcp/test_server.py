@@ -2,10 +2,12 @@ import asyncio
 import sys
 import threading
 from contextlib import nullcontext
+from typing import Annotated
 
 import httpx2
 import pytest
 from mcp import MCPError
+from pydantic import BaseModel, Field
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -13,9 +15,9 @@ from ringfence import Agent, Budget, RequestContext, Tool, ToolCall, ToolError, 
 from ringfence.documents import Documents
 from ringfence.errors import UsageError
 from ringfence.mcp import McpManager, McpServer
-from ringfence.mcp import server as server_module
-from ringfence.mcp.clients import Clients, Key
-from ringfence.models import ScriptedModel
+from ringfence.mcp.server import server as server_module
+from ringfence.mcp.server.clients import Clients, Key
+from ringfence.models import Image, ScriptedModel
 from ringfence.store import open_store
 from tests.mcp import served
 from tests.mcp.support import HELLO, call, official_client, on_loopback, until
@@ -251,7 +253,7 @@ def test_mistakes_are_named():
         McpServer([]).http_app(ttl=0)
     with pytest.raises(UsageError, match="max_clients"):
         McpServer([]).http_app(max_clients=0)
-    with pytest.raises(UsageError, match="sync function"), Clients(str, 1, 1, 1).enter(Key("a")):
+    with pytest.raises(UsageError, match="plain function"), Clients(str, 1, 1, 1).enter(Key("a")):
         pass
 
 
@@ -263,3 +265,58 @@ async def test_a_session_with_an_open_stream_is_not_idle():
             (kept,) = app._app._clients._table.values()
             await until(lambda: kept.users)
             assert not kept.ctx.closed
+
+
+class Node(BaseModel):
+    full_name: str = Field(serialization_alias="fullName")
+    children: list["Node"] = []
+
+
+@both_revisions
+async def test_clients_get_annotations_and_output_schemas(mode):
+    @tool(idempotent=True)
+    async def read_tree() -> Node:
+        return Node(full_name="a", children=[Node(full_name="b")])
+
+    @tool(needs_approval=True)
+    async def wipe() -> Annotated[list[int], []]:
+        return []
+
+    async def shot() -> Image: ...
+    async def lock() -> threading.Thread: ...
+
+    async def fib() -> dict[str, int]:
+        return {"n": "seven"}
+
+    hints = {"read_*": {"readOnlyHint": True}}
+    with on_loopback(
+        McpServer([read_tree, wipe, shot, lock, fib], annotations=hints).http_app()
+    ) as url:
+        async with official_client(url, mode=mode) as client:
+            tree, *rest, _ = (await client.list_tools()).tools
+            # The official client holds the value to the schema.
+            value = (await client.call_tool("read_tree")).structured_content
+            wrong = await client.call_tool("fib")
+    assert (value["fullName"], tree.output_schema["required"]) == ("a", ["fullName"])
+    assert (tree.annotations.read_only_hint, tree.annotations.idempotent_hint) == (True, True)
+    assert (rest[0].annotations.destructive_hint, rest[1].annotations.read_only_hint) == (
+        True,
+        None,
+    )
+    assert [each.output_schema for each in rest] == [None] * 3
+    assert (wrong.is_error, wrong.content[0].text) == (True, '{"n":"seven"}')
+    for bad in ({"*": {"readonly": True}}, {"*": {"readOnlyHint": "yes"}}, {"*": True}, ["*"]):
+        with pytest.raises(UsageError, match="readOnlyHint"):
+            McpServer(shot, annotations=bad)
+
+
+async def test_a_context_that_another_client_has_is_refused(caplog):
+    one = RequestContext()
+    app = McpServer(served.swap, context=lambda owner: one).http_app(authenticate=served.by_token)
+    with on_loopback(app) as url:
+        async with official_client(url, "ada") as ada, official_client(url, "bo") as bo:
+            await swap(ada, "diary")
+            with pytest.raises(MCPError):
+                await swap(bo, "b")
+            assert (await swap(ada, "c"))["before"] == "diary"
+    assert "another caller has" in caplog.text

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters, types
 
 from ringfence import RequestContext, tool
-from ringfence.mcp import McpServer, stdio
+from ringfence.mcp import McpServer
+from ringfence.mcp.server import stdio
 from tests.mcp import served
 from tests.mcp.support import HELLO, ROOT, SERVE, call, until
 

@@ -4,10 +4,11 @@ from importlib.util import find_spec
 
 from ringfence.errors import missing_extra
 
-if find_spec("mcp") is None:
+if not all(map(find_spec, ("mcp", "pyjson5", "dotenv"))):
     raise missing_extra("mcp")
 
-from ringfence.mcp.manager import McpManager
-from ringfence.mcp.server import McpServer
+from ringfence.mcp.client.manager import McpManager
+from ringfence.mcp.client.tokens import TokenStore
+from ringfence.mcp.server.server import McpServer
 
-__all__ = ["McpManager", "McpServer"]
+__all__ = ["McpManager", "McpServer", "TokenStore"]

@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
 from ringfence.integrations.guard import OWNER, Receive, Scope, Send, lifespan
-from ringfence.mcp.clients import Clients, Key
+from ringfence.mcp.server.clients import Clients, Key
 
 CLIENT = "ringfence.mcp.client"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from importlib.metadata import version
@@ -20,10 +20,13 @@ from ringfence.agent.loop import add_tool
 from ringfence.context import RequestContext
 from ringfence.errors import ToolError, UsageError
 from ringfence.integrations.guard import LOCAL_OWNER, MAX_BODY, App, Authenticate, Guard
-from ringfence.mcp import stdio
-from ringfence.mcp.clients import Clients, Key
-from ringfence.mcp.convert import check_arguments, tool_result
-from ringfence.mcp.http import CLIENT, HttpApp
+from ringfence.mcp.schemas import check_arguments
+from ringfence.mcp.server import stdio
+from ringfence.mcp.server.clients import Clients, Key
+from ringfence.mcp.server.convert import tool_result
+from ringfence.mcp.server.definitions import Definitions
+from ringfence.mcp.server.http import CLIENT, HttpApp
+from ringfence.mcp.server.metadata import ProtectedResource
 from ringfence.tools import Tool, Toolset
 from ringfence.tools.inner import has_own_schema
 from ringfence.tools.tool import Approve
@@ -43,6 +46,9 @@ class McpServer:
         instructions: A hint for the client's model.
         context: Makes a new client's context from its owner: the place for a budget or a model.
         approve: Returns `True` to let a `needs_approval` call run. Without it, these are denied.
+        annotations: Hints for clients by pattern, as in `{"read_*": {"readOnlyHint": True}}`.
+        oauth: Tells OAuth clients where to sign in, with the fields of RFC 9728, as in
+            `{"authorization_servers": ["https://login.example"]}`. `authenticate` checks tokens.
     """
 
     def __init__(
@@ -53,6 +59,8 @@ class McpServer:
         instructions: str | None = None,
         context: Callable[[str], RequestContext] | None = None,
         approve: Approve | None = None,
+        annotations: Mapping[str, Mapping[str, Any]] | None = None,
+        oauth: Mapping[str, Any] | None = None,
     ) -> None:
         several = isinstance(tools, Iterable) and not isinstance(tools, str | bytes)
         items: Any = tools if several and not hasattr(tools, "get_tools") else [tools]
@@ -65,6 +73,8 @@ class McpServer:
         self._instructions = instructions
         self._context = context or (lambda owner: RequestContext(owner=owner))
         self._approve = approve
+        self._definitions = Definitions(annotations)
+        self._resource = None if oauth is None else ProtectedResource(oauth)
 
     def run_stdio(self) -> None:
         """Serve one client on standard input and output, until input ends and all is answered.
@@ -106,13 +116,14 @@ class McpServer:
         check_limit("ttl", ttl or -1, whole=False)
         clients = partial(Clients, self._context, max_clients, ttl, HTTP_PATIENCE)
         app = HttpApp(self._protocol, clients, max_body, max_clients, ttl)
-        return Guard(app, authenticate=authenticate, origins=origins, max_body=max_body)
+        guarded = Guard(app, authenticate=authenticate, origins=origins, max_body=max_body)
+        return self._resource.before(guarded) if self._resource and authenticate else guarded
 
     def _protocol(self, clients: Clients) -> Server[Any]:
         async def list_tools(request: ServerRequestContext, _: object) -> types.ListToolsResult:
             with clients.enter(_key(request)) as (_client, ctx):
                 tools = await self._tools(ctx)
-            return types.ListToolsResult(tools=[_definition(tool) for tool in tools.values()])
+            return types.ListToolsResult(tools=list(map(self._definitions.of, tools.values())))
 
         async def call_tool(
             request: ServerRequestContext, params: types.CallToolRequestParams
@@ -143,9 +154,9 @@ class McpServer:
     ) -> types.CallToolResult:
         try:
             if has_own_schema(tool):
-                check_arguments(tool, arguments)
+                check_arguments(tool.name, tool.parameters, arguments)
             value = await tool.invoke(ctx, arguments, approve=self._approve, executor=threads)
-            return tool_result(value)
+            return tool_result(value, schema=self._definitions.output_schema(tool))
         except ToolError as error:
             return tool_result(str(error), failed=True)
         except (Exception, SystemExit) as error:
@@ -156,11 +167,6 @@ class McpServer:
 
 def _key(request: ServerRequestContext) -> Key:
     return Key(LOCAL_OWNER) if request.request is None else request.request.scope[CLIENT]
-
-
-def _definition(tool: Tool) -> types.Tool:
-    schema = {"type": "object", **tool.parameters}
-    return types.Tool(name=tool.name, description=tool.description, input_schema=schema)
 
 
 def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:

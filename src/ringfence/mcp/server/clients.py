@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from contextvars import Context
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from mcp import MCPError, types
 
-from ringfence.context import ContextExecutor, RequestContext
-from ringfence.errors import UsageError
+from ringfence._runtime.pool import FairPool
+from ringfence.context import RequestContext, inner
 
 T = TypeVar("T")
 log = logging.getLogger("ringfence")
@@ -28,28 +29,28 @@ class Key(NamedTuple):
 class _Threads(Executor):
     """Lends one call the pool, and remembers its threads: cancelling a call does not stop them."""
 
-    def __init__(self, pool: Executor) -> None:
-        self._pool = pool
+    def __init__(self, pool: FairPool, owner: str) -> None:
+        self._pool, self._owner = pool, owner
         self.jobs: list[Future[Any]] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        self.jobs.append(self._pool.submit(fn, *args, **kwargs))
+        self.jobs.append(self._pool.submit(self._owner, partial(fn, *args, **kwargs)))
         return self.jobs[-1]
 
 
 class Client:
-    def __init__(self, pool: Executor, patience: float | None) -> None:
+    def __init__(self, pool: FairPool, owner: str, patience: float | None) -> None:
         self.ctx: RequestContext | None = None
         self.users = 0
         self.expiry: asyncio.TimerHandle | None = None
-        self._pool = pool
+        self._pool, self._owner = pool, owner
         self._patience = patience
         self._lingering: set[asyncio.Future[Any]] = set()
 
     async def run(self, call: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
         """Run a call, once those that were cancelled or timed out before it have really ended."""
         await self.settle()
-        threads = _Threads(self._pool)
+        threads = _Threads(self._pool, self._owner)
         # In its own task it is cancelled once. The SDK's scope would cut short its clean-up too.
         task = asyncio.create_task(call(threads))
         try:
@@ -92,14 +93,14 @@ class Clients:
         self._limit = limit
         self._ttl = ttl
         self._patience = patience
-        self._pool = ContextExecutor(MAX_THREADS, "ringfence-served")
+        self._pool = FairPool(MAX_THREADS, "ringfence-served")
         self._table: dict[Key, Client] = {}
         self._contexts = 0
 
     @contextmanager
     def hold(self, key: Key) -> Iterator[Client]:
         """Keep a client from expiring."""
-        client = self._table.setdefault(key, Client(self._pool, self._patience))
+        client = self._table.setdefault(key, Client(self._pool, key.owner, self._patience))
         client.users += 1
         if client.expiry is not None:
             client.expiry.cancel()
@@ -125,10 +126,7 @@ class Clients:
                         "The server has all the clients that it takes. Try again later, or raise "
                         "its max_clients.",
                     )
-                made = self._new_context(key.owner)
-                if not isinstance(made, RequestContext):
-                    raise UsageError("context must be a sync function that makes a RequestContext.")
-                client.ctx = made
+                client.ctx = inner.claim(self._new_context(key.owner), key.owner, named=False)
                 self._contexts += 1
             with client.ctx.bind() as ctx:
                 yield client, ctx
