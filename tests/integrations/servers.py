@@ -54,8 +54,7 @@ def started(*command, env=None, **options):
         process.wait()
 
 
-def celery(*arguments, env):
-    app = "tests.integrations.celery_tasks:app"
+def celery(*arguments, env, app="tests.integrations.celery_tasks:app"):
     return started(sys.executable, "-m", "celery", "-q", "-A", app, *arguments, env=env)
 
 

@@ -2,11 +2,14 @@
 
 import importlib.util
 import json
+import pickle
 import sys
 import uuid
+from contextvars import ContextVar
 
+import flask
 import pytest
-from celery import Celery, Task, chain
+from celery import Celery, Task, chain, current_app, signals
 from celery.app.trace import build_tracer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,17 +18,19 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from ringfence import Budget, PromptCache, RequestContext, current_context, detach
 from ringfence.errors import ContextClosedError, MissingExtraError, UsageError
-from ringfence.integrations.celery import MAX_HEADER_CHARS, install
+from ringfence.integrations.celery import install
+from ringfence.integrations.celery.header import MAX_HEADER_CHARS
 from ringfence.models import ScriptedModel
 from tests.integrations.celery_tasks import NOBODY, look_and_litter
 
+pytestmark = pytest.mark.filterwarnings("ignore:A RequestContext was left")  # By the litter.
 ADA = ["ada", "doc", "none", None]
 
 
-def new_app(*, cache=None, install=install, **options):
+def new_app(*, cache=None, context=None, **options):
     app = Celery(broker="memory://", backend="cache+memory://", set_as_current=False, **options)
     app.conf.task_default_queue = uuid.uuid4().hex
-    install(app, prompt_cache=cache)
+    install(app, prompt_cache=cache, context=context)
     app.seen = []
     app.look = define(app, lambda *args: app.seen.append(look_and_litter()))
     return app
@@ -47,7 +52,7 @@ def flaky_task(app):
     return define(app, flaky, bind=True)
 
 
-def work(app):
+def work(app, traced=False):
     """Run each queued task on this thread, as a worker does."""
     with app.connection() as connection:
         queue = connection.SimpleQueue(app.conf.task_default_queue)
@@ -57,7 +62,8 @@ def work(app):
             args, kwargs, embedded = message.decode()
             request = message.headers | embedded | {"delivery_info": message.delivery_info}
             task = app.tasks[request["task"]]
-            build_tracer(task.name, task, app=app)(request["id"], args, kwargs, request)
+            task.__trace__ = tracer = build_tracer(task.name, task, app=app)
+            (task.__trace__ if traced else tracer)(request["id"], args, kwargs, request)
 
 
 @pytest.fixture
@@ -174,6 +180,125 @@ def test_an_applications_own_task_class_runs_inside_the_request():
         assert define(app, lambda: 1).apply().get() == ["ada", 1]
 
 
+@pytest.mark.parametrize("through", ["run", "super"])
+@pytest.mark.parametrize("way", ["task_cls", "app.Task", "base", "derived base", "class"])
+def test_a_flask_base_keeps_its_app_context_and_the_task_its_request(way, through):
+    site = flask.Flask("site")
+
+    def based_on(base):
+        class FlaskTask(base):
+            def __call__(self, *args):
+                with site.app_context():
+                    return self.run(*args) if through == "run" else super().__call__(*args)
+
+        return FlaskTask
+
+    def look(*_):
+        return [flask.current_app.name, *look_and_litter()]
+
+    with new_app(task_cls=based_on(Task) if way == "task_cls" else None) as app:
+        if way == "app.Task":
+            app.Task = based_on(app.Task)
+        if way == "class":
+            task = app.register_task(type("Look", (based_on(Task),), {"run": look, "name": "l"})())
+        else:
+            bases = {"base": based_on(Task), "derived base": based_on(app.Task)}
+            task = define(app, look, base=bases.get(way))
+        with ada():
+            sent, eager = task.delay(), task.apply()
+        alone = task.delay()
+        work(app)
+        assert [r.get() for r in (sent, eager, alone)] == [["site", *s] for s in (ADA, ADA, NOBODY)]
+
+
+def test_a_task_class_is_fenced_once_and_only_for_an_installed_app(app):
+    class Look(Task):
+        name = "look"
+
+        def run(self):
+            return (ctx := current_context(required=False)) and ctx.owner
+
+    app.register_task(Look())
+    wrapped = Look.__call__
+    app.tasks.register(task := app.tasks["look"])
+    with ada():
+        assert (task.apply().get(), Look.__call__) == ("ada", wrapped)
+    with Celery(set_as_current=False) as other:
+        assert other.register_task(Look()).run() is Look()() is None
+
+
+def test_what_a_library_sets_before_a_task_reaches_that_task_alone(app):
+    tag = ContextVar("tag", default=None)
+
+    def prerun(args, **_):
+        if args:
+            tag.set(args[0])
+
+    task = define(app, lambda *_: app.seen.append((tag.get(), current_context().owner)))
+    signals.task_prerun.connect(prerun)
+    try:
+        with ada():
+            task.delay("first")
+        chain(task.si(), task.si()).delay()
+        with RequestContext(owner="whoever started the worker"):
+            work(app, traced=True)
+    finally:
+        signals.task_prerun.disconnect(prerun)
+    assert app.seen == [("first", "ada"), (None, None), (None, None)]
+
+
+def test_context_gives_a_task_and_those_it_sends_what_cannot_travel():
+    models, cache = {"ada": ScriptedModel([])}, PromptCache()
+
+    def request_for(snapshot):
+        ctx = RequestContext.restore(snapshot)
+        ctx.model = models.get(ctx.owner)
+        return ctx
+
+    def step(again):
+        ctx = current_context()
+        app.seen.append((ctx.model, ctx.prompt_cache is cache))
+        if again:
+            task.delay(False)
+            with RequestContext(owner="bo", model=ctx.model), pytest.raises(UsageError):
+                task.delay(False)
+
+    with new_app(context=request_for, cache=cache) as app:
+        task = define(app, step)
+        with ada():
+            sent = task.delay(True)
+        task.delay(False)
+        work(app)
+        sent.get()
+    assert app.seen == [(models["ada"], True), (None, True), (models["ada"], True)]
+
+
+def test_a_request_with_another_owner_fails_the_task_unrun():
+    with new_app(context=lambda snapshot: RequestContext(owner="bo")) as app:
+        with ada(), pytest.raises(UsageError, match="another owner"):
+            app.look.apply().get()
+        assert app.seen == []
+
+
+def test_an_app_rebuilt_from_a_pickle_is_installed_or_refuses_its_tasks():
+    def owner_in(app):
+        rebuilt = pickle.loads(pickle.dumps(app))
+        with rebuilt, ada():
+            return define(rebuilt, lambda: current_context().owner).apply().get()
+
+    before = current_app._get_current_object()
+    try:
+        with new_app() as app:
+            assert owner_in(app) == "ada"
+        with (
+            new_app(context=lambda s: 1) as app,
+            pytest.raises(UsageError, match="module's global"),
+        ):
+            owner_in(app)
+    finally:
+        before.set_current()
+
+
 def test_a_request_that_cannot_travel_fails_in_the_sender(app):
     with RequestContext(model=ScriptedModel([])), pytest.raises(UsageError, match="Model object"):
         app.look.delay()
@@ -232,11 +357,9 @@ def imported_without(library, module):
 
 
 def test_opentelemetry_is_optional():
-    with new_app(install=imported_without("opentelemetry", "celery").install) as app:
-        with ada():
-            app.look.delay()
-        work(app)
-    assert app.seen == [ADA]
+    header = imported_without("opentelemetry", "celery.header")
+    with new_app() as app, ada():
+        assert header.receive(header.outgoing(app))["owner"] == "ada"
 
 
 @pytest.mark.parametrize(("library", "extra"), [("celery", "celery"), ("opentelemetry", "otel")])

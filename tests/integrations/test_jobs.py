@@ -1,9 +1,12 @@
 import asyncio
+import gc
+import inspect
 import json
 import pickle
 import queue
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,6 +17,7 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from ringfence import Agent, Budget, PromptCache, RequestContext, ToolCall, current_context, tool
+from ringfence.context import active_model
 from ringfence.errors import UsageError
 from ringfence.integrations import job
 from ringfence.models import ScriptedModel
@@ -163,6 +167,119 @@ def test_a_job_that_only_makes_a_coroutine_is_no_success(one_thread):
     scheduler, events = one_thread
     scheduler.add_job(job(lambda ctx: sender.run("Go.")), args=[snapshot("ada")])
     assert "returned a coroutine" in str(events.get(timeout=60).exception)
+
+
+async def report_owner(ctx: RequestContext, folder="inbox"):
+    await asyncio.sleep(0)
+    return current_context().owner, folder
+
+
+@pytest.mark.parametrize("work", [report_owner, lambda ctx: report_owner(ctx)])
+def test_sync_runs_an_async_job_on_a_scheduler_that_does_not_await(one_thread, work):
+    scheduler, events = one_thread
+    scheduler.add_job(job(sync=True)(work), args=[snapshot("ada")])
+    assert events.get(timeout=60).retval == ("ada", "inbox")
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_async_job_that_nobody_awaits_logs_an_error(caplog):
+    asyncio.run(job(report_owner)(snapshot("ada")))
+    assert not caplog.records
+    ran = threading.Event()
+    with running(BackgroundScheduler(), lambda _: ran.set()) as scheduler:
+        scheduler.add_job(job(report_owner), args=[snapshot("ada")])
+        assert ran.wait(60)
+    gc.collect()
+    [record] = [record for record in caplog.records if record.name == "ringfence"]
+    assert (record.levelname, record.args) == ("ERROR", ("report_owner",))
+    assert "sync=True" in record.message
+
+
+class Reports:
+    @job
+    def method(self, ctx, folder):
+        return ctx.owner, folder
+
+    @classmethod
+    @job(sync=True)
+    async def of_class(cls, ctx: "RequestContext", folder):
+        return ctx.owner, folder
+
+    def plain(self, ctx, folder):
+        return ctx.owner, folder
+
+
+@pytest.mark.parametrize("made", [Reports().method, Reports.of_class, job(Reports().plain)])
+def test_a_method_is_a_job_and_takes_keywords(one_thread, made):
+    scheduler, events = one_thread
+    scheduler.add_job(made, args=[snapshot("ada"), "a"])
+    assert events.get(timeout=60).retval == ("ada", "a")
+    scheduler.add_job(made, kwargs={"snapshot": snapshot("bo"), "folder": "b"})
+    assert events.get(timeout=60).retval == ("bo", "b")
+    assert list(inspect.signature(made).parameters) == ["snapshot", "folder"]
+
+
+async def test_a_schedulers_own_first_argument_is_passed_on_or_left_out():
+    @job
+    async def wanted(ctx: dict, request: RequestContext):
+        return ctx, request.owner
+
+    arq, unwanted = {"job_id": "1"}, job(report_owner)
+    assert await wanted(arq, snapshot("ada")) == (arq, "ada")
+    assert await unwanted(arq, snapshot("ada"), "a") == ("ada", "a")
+    assert await unwanted(arq, snapshot=snapshot("ada")) == ("ada", "inbox")
+    # A second snapshot is the job's own argument.
+    assert await unwanted(snapshot("ada"), snapshot("bo")) == ("ada", snapshot("bo"))
+    assert job(lambda ctx, snapshot: snapshot)(snapshot("ada"), snapshot=1) == 1
+
+
+@pytest.mark.parametrize("fn", [lambda: 1, lambda *, ctx: 1])
+def test_a_job_with_no_place_for_its_context_is_refused(fn):
+    with pytest.raises(UsageError, match="first parameter"):
+        job(fn)
+
+
+@pytest.mark.parametrize("async_job", [False, True])
+@pytest.mark.parametrize("async_context", [False, True])
+def test_context_supplies_what_cannot_travel_and_the_options_still_hold(async_job, async_context):
+    model, cache, saved = ScriptedModel([]), PromptCache(), snapshot("ada")
+
+    def make(snapshot):
+        ctx = RequestContext.restore(snapshot, values={active_model: model})
+        snapshot["values"]["spoiled"] = True
+        return ctx
+
+    async def amake(snapshot):
+        return make(snapshot)
+
+    def work(ctx):
+        return ctx.owner, ctx.model, ctx.prompt_cache, ctx.remaining
+
+    async def awork(ctx):
+        return work(ctx)
+
+    options = {"budget": Budget(max_turns=2), "prompt_cache": cache}
+    got = job(context=amake if async_context else make, **options)(awork if async_job else work)(
+        saved
+    )
+    assert (asyncio.run(got) if async_job else got) == ("ada", model, cache, Budget(max_turns=2))
+    assert saved == snapshot("ada")
+
+
+@pytest.mark.parametrize(
+    ("context", "changes", "why"),
+    [
+        (lambda saved: RequestContext(owner="bo"), {}, "another owner"),
+        (lambda saved: RequestContext(), {}, "another owner"),
+        (lambda saved: None, {}, "returned a NoneType"),
+        (lambda saved: RequestContext(owner="ada"), {"version": 2, "quota": True}, "quota="),
+        (lambda saved: RequestContext(owner="ada"), {"version": 99}, "Upgrade"),
+        ("restore", {}, "Give a function"),
+    ],
+)
+def test_a_wrong_context_is_refused_before_the_work(context, changes, why):
+    with pytest.raises(UsageError, match=why):
+        job(context=context)(pytest.fail)(snapshot("ada") | changes)
 
 
 def test_a_wrong_budget_fails_before_the_job_is_scheduled():

@@ -15,6 +15,7 @@ from ringfence.context import current as _current
 from ringfence.context import snapshots
 from ringfence.context.amounts import Budget
 from ringfence.context.budget import Meter
+from ringfence.context.cache import PromptCache
 from ringfence.context.request import RequestContext
 from ringfence.context.variables import RequestVar
 from ringfence.errors import UsageError
@@ -42,6 +43,11 @@ def root(ctx: RequestContext) -> RequestContext:
 def parent(ctx: RequestContext) -> RequestContext | None:
     """The context that this one closes with."""
     return ctx._parent if isinstance(ctx._parent, RequestContext) else None
+
+
+def offer_cache(ctx: RequestContext, cache: PromptCache | None) -> None:
+    """Give a new request this prompt cache, unless it has one."""
+    root(ctx)._cache = root(ctx)._cache or cache
 
 
 def began(ctx: RequestContext) -> float:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ringfence.context import RequestContext
-from ringfence.context.current import get_current
+from ringfence.context import RequestContext, inner
 
 
 class RequestLogFilter(logging.Filter):
@@ -17,7 +16,7 @@ class RequestLogFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         """Fill in the two fields, unless the record has them already."""
         # Read directly, since a line from work that outlived its request is the one to trace.
-        ctx = get_current()
+        ctx = inner.get_current()
         owner = (ctx and ctx.owner) or "-"
         # A line break in a user's name must not start a forged line.
         vars(record).setdefault("owner", owner if owner.isprintable() else repr(owner))
@@ -27,4 +26,4 @@ class RequestLogFilter(logging.Filter):
 
 def request_id(ctx: RequestContext) -> str:
     """The id of the whole request. Each run in it has a child context, with another id."""
-    return (ctx._root or ctx).id
+    return inner.root(ctx).id

@@ -11,15 +11,25 @@ from copy import deepcopy
 from functools import reduce
 from inspect import Parameter, Signature
 from types import FunctionType, MethodType
-from typing import Any, Concatenate, Generic, Literal, Protocol, Self, TypedDict, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    Protocol,
+    Self,
+    TypedDict,
+    Unpack,
+    cast,
+    overload,
+)
 
 from typing_extensions import ParamSpec, TypeVar
 
 from ringfence._messages import ToolCall
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.pool import FairPool
-from ringfence.context import RequestContext
-from ringfence.context.current import get_current
+from ringfence.context import RequestContext, inner
 from ringfence.errors import UsageError
 from ringfence.tools import callables
 from ringfence.tools.arguments import Arguments, containers_in
@@ -79,7 +89,8 @@ class Tool(BaseTool, Generic[F]):
         per: Literal["request", "run"] = "request",
     ) -> None:
         takes_class = isinstance(fn, classmethod)
-        fn = fn.__func__ if isinstance(fn, classmethod | staticmethod) else fn
+        if isinstance(fn, classmethod | staticmethod):
+            fn = cast("G", fn.__func__)
         callables.check(fn)
         name = name or callables.name_of(fn)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
@@ -219,7 +230,7 @@ class Tool(BaseTool, Generic[F]):
                 the function raises is passed on unchanged.
         """
         call = arguments if isinstance(arguments, ToolCall) else ToolCall(self.name, arguments)
-        if ctx is get_current():
+        if ctx is inner.get_current():
             return await perform(self, ctx, call, approve=approve, executor=executor)
         with ctx.bind():
             return await perform(self, ctx, call, approve=approve, executor=executor)
