@@ -40,7 +40,7 @@ def test_bytes_are_bounded_too():
 
 
 def test_two_threads_that_miss_at_the_same_instant_build_once(monkeypatch):
-    from ringfence.context import cache as module
+    from ringfence.context import builds as module
 
     overlap, cache = Overlap(), PromptCache()
     monkeypatch.setattr(module, "get_ident", lambda: overlap.meet() or threading.get_ident())
@@ -67,7 +67,7 @@ async def test_a_build_that_was_overtaken_is_neither_stored_nor_joined(forget):
     assert await cache.aget_or_build(build) == "new"
 
 
-async def test_waiters_share_a_failure_but_it_is_not_cached():
+async def test_waiters_hear_of_a_failure_but_it_is_not_cached():
     cache, outcomes = PromptCache(), [None, "fine"]
 
     async def build():

@@ -5,7 +5,8 @@ from contextvars import Context
 import pytest
 
 from ringfence import Conversation, PromptCache, RequestContext, active_document
-from ringfence.context import cache as caches
+from ringfence.context.builds import Build
+from ringfence.context.keys import Key
 from ringfence.tools.queue import Ticket, TurnQueue
 from tests.context.kit import waits_for
 
@@ -70,8 +71,8 @@ def test_a_childs_account(use):
         lambda cache: cache.get_or_build(str, "known"),
         lambda cache: cache.invalidate(str, "known"),
         lambda cache: cache.clear(),
-        lambda cache: cache._finish(caches._Build(cache, (), None), "text"),
-        lambda cache: cache._fail(caches._Build(cache, (), None), OSError()),
+        lambda cache: cache._finish(Build(cache, Key((), 0, 0), None), "text"),
+        lambda cache: cache._fail(Build(cache, Key((), 0, 0), None), OSError()),
     ],
 )
 def test_the_cache(use):

@@ -103,6 +103,7 @@ async def test_leaving_from_another_task_closes_it_and_never_raises():
     assert ctx.closed
 
 
+@pytest.mark.filterwarnings("ignore:A RequestContext was left")
 def test_a_late_exit_does_not_unseat_the_request_that_came_after():
     def scenario():
         early = RequestContext().__enter__()

@@ -201,6 +201,7 @@ TestAgainstAReference = Contexts.TestCase
 TestAgainstAReference.settings = settings(max_examples=60, stateful_step_count=30)
 
 
+@pytest.mark.filterwarnings("ignore:An override of")
 def test_a_generator_that_is_collected_late_ends_only_its_own_override():
     def suspended():
         with active_document.override("the generator's"):

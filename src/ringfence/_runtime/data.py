@@ -6,15 +6,18 @@ import gc
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
+from copy import deepcopy
 from datetime import date, time, timedelta, tzinfo
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType, SimpleNamespace
+from typing import TypeVar
 from uuid import UUID
 
 from ringfence._runtime.frozen import Frozen
 
+E = TypeVar("E", bound=BaseException)
 _FIXED = (
     *(NoneType, EllipsisType, Number, str, bytes, range, date, time, timedelta, tzinfo, Enum),
     *(PurePath, UUID, re.Pattern, type, FunctionType, BuiltinFunctionType),
@@ -60,3 +63,14 @@ def _can_change(item: object, holds_any: bool) -> bool:
     frozen = getattr(getattr(item, "__dataclass_params__", None), "frozen", False)
     # An object that holds nothing is a sentinel, whose identity is its whole meaning.
     return holds_any and not (frozen or isinstance(item, tuple | frozenset))
+
+
+def copy_error(error: E) -> E | None:
+    """An error like this one that shares nothing with it, or `None` if there can be none."""
+    try:
+        own = deepcopy(error)
+        # A class whose arguments are not its `args` comes back with another message.
+        alike = type(own) is type(error) and str(own) == str(error)
+    except Exception:
+        return None
+    return own if alike and own is not error else None

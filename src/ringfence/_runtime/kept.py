@@ -28,7 +28,8 @@ def borrowed_loop() -> Iterator[KeptLoop]:
     try:
         yield kept
     finally:
-        if kept.clean:
+        # Under gevent the local is a greenlet's, and ends where no loop can be run to close it.
+        if kept.clean and type(_thread).__module__ == "_thread":
             _thread.loop = kept
         else:
             kept.close()
