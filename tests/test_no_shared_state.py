@@ -25,7 +25,7 @@ FIXED = (
     *(types.NoneType, types.EllipsisType, int, float, str, bytes, range, re.Pattern, PurePath),
     *(enum.Enum, type, types.ModuleType, types.UnionType, types.GenericAlias),
     *(types.FunctionType, types.BuiltinFunctionType, types.MemberDescriptorType),
-    *(types.GetSetDescriptorType, property, classmethod, staticmethod),
+    *(types.GetSetDescriptorType, types.MethodWrapperType, property, classmethod, staticmethod),
     *(ContextVar, ringfence.RequestVar, ringfence.Tool, logging.Logger, click.Command),
 )
 # Type hints, and declarations that a library reads: fixtures, hooks, signals and tuple fields.

@@ -6,11 +6,13 @@ import asyncio
 import sys
 import threading
 import weakref
+from _thread import start_new_thread
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import Context, ContextVar, copy_context
 from os import getpid
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -74,8 +76,8 @@ class KeptLoop:
     ) -> None:
         loop: Any = self.loop
         await _cancel_others()
-        if closing := [generator.aclose() for generator in generators]:
-            _report(await asyncio.gather(*closing, return_exceptions=True))
+        if endings := [generator.aclose() for generator in generators]:
+            _report(await asyncio.gather(*endings, return_exceptions=True))
         if threads.used:
             with ThreadPoolExecutor(1) as helper:  # They may need the loop in order to end.
                 await loop.run_in_executor(helper, threads.shutdown)
@@ -137,6 +139,19 @@ def _close(loop: Any, pid: int) -> None:
         # A real close would take the parent's sockets out of the selector that the two share.
         loop._closed = True
     elif not loop.is_running():  # At exit, a daemon thread may still be using it.
-        if asyncio._get_running_loop() is None:
-            Context().run(loop.run_until_complete, loop.shutdown_asyncgens())
-        loop.close()
+        # On a bare thread of its own: what asyncio sets up on a dying one is never freed.
+        ended: SimpleQueue[None] = SimpleQueue()
+        try:
+            start_new_thread(_shut_down, (loop, ended))
+        except RuntimeError:  # Python is exiting, or has no thread left.
+            loop.close()
+        else:
+            ended.get()
+
+
+def _shut_down(loop: asyncio.AbstractEventLoop, ended: SimpleQueue[None]) -> None:
+    try:
+        with closing(loop):
+            loop.run_until_complete(loop.shutdown_asyncgens())
+    finally:
+        ended.put(None)

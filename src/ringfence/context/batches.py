@@ -99,7 +99,8 @@ class Batch(Generic[I, T]):
         parent: RequestContext | None,
     ) -> None:
         self._make_items, self._concurrency, self._parent = make_items, concurrency, parent
-        self._source = source
+        self._source: Any = source
+        self._room = asyncio.Semaphore(concurrency) if isinstance(source, AsyncIterable) else None
         self._taken = self._read = self._freed = 0
         self._dry: _Dry | None = None
         self._ended: Any = None  # The queue of what has ended, of the kind that the reader needs.
@@ -176,26 +177,25 @@ class Batch(Generic[I, T]):
 
     def _begin(self) -> None:
         self._items = self._make_items(self._scope, self._ended.put_nowait)
-        if isinstance(self._source, AsyncIterable):
-            self._room = asyncio.Semaphore(self._concurrency)
-            self._items.spawn(self._feed(self._source))
+        if self._room is not None:
+            self._items.spawn(self._feed(self._room))
 
-    async def _feed(self, source: AsyncIterable[I]) -> None:
+    async def _feed(self, room: asyncio.Semaphore) -> None:
         """In a task of its own, so that a slow source does not hold back what has ended."""
         taken = 0
         try:
-            await self._room.acquire()
-            async for item in source:
+            await room.acquire()
+            async for item in self._source:
                 self._items.start(item)
                 taken += 1
-                await self._room.acquire()
+                await room.acquire()
         except BaseException as error:
             self._ended.put_nowait(_Dry(taken, error))
         else:
             self._ended.put_nowait(_Dry(taken))
 
     def _make_room(self) -> None:
-        if isinstance(self._source, AsyncIterable):
+        if self._room is not None:
             while self._freed < self._read:
                 self._freed += 1
                 self._on_loop(self._room.release)

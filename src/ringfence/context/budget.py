@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
+from _thread import RLock
 from collections.abc import Hashable
-from threading import RLock
 from typing import Any, Literal, TypeVar
 
 from ringfence.context.amounts import Budget, CallRecord, CallStatus, Usage, dollars
@@ -128,7 +128,7 @@ class Meter:
             if (
                 (cap.max_turns is not None and spent.turns >= cap.max_turns)
                 or (cap.max_tokens is not None and spent.input + spent.output >= cap.max_tokens)
-                or (cap.max_cost is not None and spent.cost >= cap.max_cost)
+                or (cap.max_cost is not None and dollars(spent.cost) >= cap.max_cost)
             ):
                 return True
         return False
@@ -145,7 +145,7 @@ class Meter:
                 if cost is None:
                     spent.priced = False
                 else:
-                    spent.cost = dollars(spent.cost + cost)
+                    spent.cost += cost
 
     def carry_in(self, usage: Usage) -> None:
         """Add a run's earlier attempts to this meter's `usage()` alone. No cap counts them."""
@@ -160,7 +160,7 @@ class Meter:
         if self._caps:
             if self.calls_left() == 0:
                 return "this request's budget of tool calls is used up"
-            if self.time_left() == 0:
+            if self._deadline is not None and not self._deadline.left():
                 return "this request's time is up"
         return None
 
@@ -202,7 +202,7 @@ class Meter:
     def usage(self) -> Usage:
         with self.lock:
             own = self._spent[0]
-            cost = own.cost if own.priced else None
+            cost = dollars(own.cost) if own.priced else None
             usage = Usage(own.turns, own.calls, own.input, own.output, own.cached, cost=cost)
             return usage if self._carried is None else usage + self._carried
 

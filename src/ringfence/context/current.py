@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, Token
+from functools import partial
 from typing import Any
 
 from ringfence.errors import ContextClosedError, NoContextError
@@ -51,24 +52,25 @@ def leave(token: Token[Any], ours: object) -> None:
             return
         except ValueError:
             pass  # It was set in another Context.
-
-    def undo() -> bool:
-        now = get_current()
-        before = None if token.old_value is Token.MISSING else token.old_value
-        if now is not ours and not (now is not None and now.closed):
-            # A generator that ends late must not unseat a live request that came after it.
-            if now is not None:
-                _overtaken.set((*_overtaken.get()[-_MAX_OVERTAKEN:], (ours, before)))
-            return now is not None
-        overtaken = dict(_overtaken.get())
-        while before in overtaken:
-            before = overtaken.pop(before)
-        _overtaken.set(tuple(overtaken.items()))
-        current.set(before)
-        return False
-
-    if where_set(token, undo):
+    if where_set(token, partial(_undo, token, ours)):
         warn_of_order("A RequestContext")
+
+
+def _undo(token: Token[Any], ours: object) -> bool:
+    """Put back what was current before `ours`. True if a later one is, and must stay."""
+    now = get_current()
+    before = None if token.old_value is Token.MISSING else token.old_value
+    if now is None:
+        return False
+    if now is not ours and not now.closed:
+        _overtaken.set((*_overtaken.get()[-_MAX_OVERTAKEN:], (ours, before)))
+        return True
+    overtaken = dict(_overtaken.get())
+    while before in overtaken:
+        before = overtaken.pop(before)
+    _overtaken.set(tuple(overtaken.items()))
+    current.set(before)
+    return False
 
 
 def where_set(token: Token[Any], undo: Callable[[], bool]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from asyncio import AbstractEventLoop
 
 from ringfence._runtime.loops import running_loop
 
@@ -18,32 +17,29 @@ class Deadline:
     no lock.
     """
 
-    __slots__ = ("_by_clock", "_by_loop")
+    __slots__ = ("_by_clock", "_by_loop", "_left")
 
     def __init__(self, seconds: float) -> None:
-        now, loop = time.monotonic(), running_loop()
-        self._by_clock = (now, seconds)  # A reading, and what was left then.
-        self._by_loop: tuple[AbstractEventLoop, float, float] | None = None
-        if loop is not None:
-            self._by_loop = (loop, loop.time(), seconds)
+        self._left = seconds  # At the last reading.
+        self._by_clock = (time.monotonic(), seconds)  # A first reading, and what was left then.
+        loop = running_loop()
+        self._by_loop = None if loop is None else (loop, loop.time(), seconds)
 
     def left(self) -> float:
         """Seconds until it passes, or 0."""
         then, left = self._by_clock
-        now = time.monotonic()
-        left -= _passed(then, now)
-        self._by_clock = (now, left)
-        loop = running_loop()
-        if (known := self._by_loop) is not None:
-            its, then, by_loop = known
-            now = its.time()
-            by_loop -= _passed(then, now)
-            self._by_loop = (its, now, by_loop)
-            left = min(left, by_loop)
-        if loop is not None and (known is None or not known[0].is_running()):
-            self._by_loop = (loop, loop.time(), left)
-        return max(left, 0.0)
-
-
-def _passed(then: float, now: float) -> float:
-    return now - then if 0 <= now - then < _LEAP else 0.0
+        if 0.0 <= (passed := time.monotonic() - then) < _LEAP:
+            left -= passed
+        else:
+            self._by_clock = (time.monotonic(), left := self._left)
+        watching = False
+        if self._by_loop is not None:
+            loop, then, by_loop = self._by_loop
+            if 0.0 <= (passed := loop.time() - then) < _LEAP:
+                watching = loop.is_running()
+                if by_loop - passed < left:
+                    left = by_loop - passed
+        if not watching and (running := running_loop()) is not None:
+            self._by_loop = (running, running.time(), left)
+        self._left = left
+        return left if left > 0.0 else 0.0

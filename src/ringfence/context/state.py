@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
+from _thread import RLock  # threading.RLock is a function around this, at thrice the cost.
 from contextvars import Token
-from threading import RLock
 from typing import Any, Self
 
 from ringfence.context.amounts import Budget
