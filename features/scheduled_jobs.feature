@@ -14,3 +14,13 @@ Feature: Scheduled jobs
       | how              |
       | on threads       |
       | on an event loop |
+
+  Scenario: A nightly job serves five tenants, though some items fail and one key is dead
+    Given 5 tenants with 100 items each, and a model and a key of their own
+    And every 10th item is damaged
+    And the key of the last tenant has been revoked
+    When the nightly job runs for all the tenants at once
+    Then each other tenant has 90 items done and 10 failed
+    And the last tenant has none done, and is told that its key was refused
+    And every call to a model carried the key and the model of its item's tenant
+    And the items' usage adds up to each tenant's, and to what the provider served

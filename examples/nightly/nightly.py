@@ -4,13 +4,14 @@ Run: python examples/nightly/nightly.py [FOLDER] [--celery redis://localhost] [-
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
 
-from ringfence import Agent, Budget, RequestContext, current_context
+from ringfence import Agent, Budget, RequestContext, current_context, fan_out
 from ringfence.integrations import job
 from ringfence.models import ModelRequest, ScriptedModel
 from ringfence.store import Store, Write, open_store
@@ -26,27 +27,37 @@ def first_sentence(request: ModelRequest) -> str:
 
 
 def summarizer(store: Store, agent: Agent) -> Summarize:
-    def summarize(ctx: RequestContext, path: str) -> None:
-        owner, name = ctx.require_owner(), Path(path).name
-        with open(path, encoding="utf-8", errors="replace") as file:
+    def one_file(ctx: RequestContext, path: Path) -> str:
+        owner = ctx.require_owner()
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(MAX_CHARS)
-        digest, known = sha256(text.encode()).hexdigest(), store.get(owner, "summary", name)
+        digest, known = sha256(text.encode()).hexdigest(), store.get(owner, "summary", path.name)
         # This also makes a task safe to deliver twice.
         if known and known.data["digest"] == digest:
-            outcome = "unchanged"
-        else:
-            summary = agent.run_sync(text).output  # It raises if the run stopped short.
-            store.write(owner, Write("summary", name, {"digest": digest, "summary": summary}))
-            outcome = repr(summary)
-        print(f"{owner}/{name}: {outcome}\n", end="", flush=True)
+            return "unchanged"
+        summary = agent.run_sync(text).output  # It raises if the run stopped short.
+        store.write(owner, Write("summary", path.name, {"digest": digest, "summary": summary}))
+        return repr(summary)
+
+    def summarize(ctx: RequestContext, folder: str) -> None:
+        with fan_out(one_file, Path(folder).glob("*.txt"), budget=BUDGET) as batch:
+            for done in batch:
+                name = f"{ctx.owner}/{done.item.name}"
+                if done.error is None:
+                    print(f"{name}: {done.value}\n", end="", flush=True)
+                else:
+                    print(f"{name} failed: {done.error}\n", end="", file=sys.stderr, flush=True)
+        print(f"{ctx.owner} used {ctx.usage.tokens} tokens\n", end="", flush=True)
 
     return summarize
 
 
 def sweep(folder: Path, model: str | None, submit: Summarize) -> None:
-    """Submit each file from a request of its owner, whom its subfolder names."""
-    for path in sorted(folder.resolve().glob("*/*.txt")):
-        with RequestContext(owner=path.parent.name, model=model, budget=BUDGET) as ctx:
+    """Submit each subfolder from a request of the owner whom it names."""
+    for path in sorted(folder.resolve().iterdir()):
+        if not path.is_dir():
+            continue
+        with RequestContext(owner=path.name, model=model) as ctx:
             submit(ctx, str(path))
 
 

@@ -28,11 +28,16 @@ def test_each_owners_files_are_summarized_once_until_they_change(flags, tmp_path
 
     def sweep():
         command = (sys.executable, EXAMPLE / "nightly.py", "inbox", *next(flags))
-        with log.open("w") as out, started(*command, cwd=tmp_path, stdout=out) as process:
-            wait_for(lambda: log.read_text().count(".txt: ") >= 3 or process.poll() is not None)
+        with (
+            log.open("w") as out,
+            started(*command, cwd=tmp_path, stdout=out, stderr=out) as process,
+        ):
+            wait_for(lambda: log.read_text().count(" tokens\n") >= 2 or process.poll() is not None)
+        assert "ada/a-folder.txt failed: " in log.read_text()
         return sorted(line for line in log.read_text().splitlines() if ".txt: " in line)
 
-    (inbox / "ada/a-folder.txt").mkdir()  # Its job fails, and the others go on.
+    (inbox / "README").touch()
+    (inbox / "ada/a-folder.txt").mkdir()  # It fails, and the others go on.
     assert sweep() == [
         "ada/backups.txt: 'Backups failed twice this week.'",
         "ada/release.txt: 'The release moves to Thursday.'",
@@ -44,6 +49,7 @@ def test_each_owners_files_are_summarized_once_until_they_change(flags, tmp_path
         "ada/release.txt: unchanged",
         "bob/release.txt: 'They are published.'",
     ]
+    assert "ada used 0 tokens" in log.read_text()
     with open_store(f"sqlite:///{tmp_path}/nightly.db") as store:
         kept = [
             store.get(owner, "summary", "release.txt").data["summary"] for owner in ("ada", "bob")

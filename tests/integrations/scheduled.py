@@ -3,6 +3,8 @@
 import json
 import sys
 import threading
+import time
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 
@@ -10,15 +12,33 @@ from apscheduler.events import EVENT_JOB_ERROR, EVENT_JOB_EXECUTED
 from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 
-from ringfence import RequestVar
+from ringfence import Agent, RequestContext, RequestVar, ToolCall, current_context
 from ringfence.integrations import job
+from ringfence.models import ScriptedModel
 
 tenant = RequestVar("scheduled_tenant", default="none", portable=True)
+litter = ContextVar("litter", default=None)
 
 
 @job
 def report(ctx, path):
     Path(path).write_text(json.dumps([ctx.owner, ctx.document, tenant.get()]))
+
+
+@job
+def nightly(ctx: RequestContext, folder: str):
+    found = litter.get()
+    litter.set("what the last job left")
+    model = ScriptedModel([lambda _: f"{current_context().owner} reviews {folder}"])
+    return f"{Agent(model=model).run_sync('Review.').output}, and finds {found}"
+
+
+@job(sync=True)
+async def spin(ctx):
+    async def compute():
+        time.sleep(20)
+
+    await Agent(tools=[compute], model=ScriptedModel([ToolCall("compute"), "Done."])).run("Go.")
 
 
 def stored_scheduler(url):

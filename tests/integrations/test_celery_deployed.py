@@ -1,6 +1,8 @@
 """A Django project on real workers of each kind."""
 
+import gc
 import json
+import os
 import uuid
 
 import pytest
@@ -11,7 +13,9 @@ from ringfence import RequestContext
 from ringfence.integrations.celery import install
 from tests.integrations.servers import celery, key_prefix
 
-MODULE = "tests.integrations.deployed"
+# By its bare name: to spawn, Celery needs the settings outside any namespace package.
+MODULE = "deployed"
+PATH = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 
 def seen_by(owner, tag=None):
@@ -24,6 +28,7 @@ def test_each_task_has_its_own_request_and_nothing_of_the_last(pool, redis_url):
         env = {
             "RINGFENCE_TEST_DEPLOYED": json.dumps([redis_url, prefix]),
             "DJANGO_SETTINGS_MODULE": MODULE,
+            "PYTHONPATH": PATH,
             "START_METHOD": "spawn" if pool == "spawn" else "fork",
         }
         kind = "threads" if pool == "threads" else "prefork"
@@ -33,7 +38,7 @@ def test_each_task_has_its_own_request_and_nothing_of_the_last(pool, redis_url):
         install(app)
         with app, celery("worker", "-P", kind, "-c", 1, env=env, app=f"{MODULE}:app"):
             with RequestContext(owner="ada"):
-                assert app.send_task("look", kwargs={"tag": "t"}).get(90) == seen_by("ada", "t")
+                assert app.send_task("look", kwargs={"tag": "t"}).get(60) == seen_by("ada", "t")
             assert app.send_task("look").get(60) == seen_by(None)
             with RequestContext(owner="bo"):
                 assert chain(*[app.signature("look") for _ in "ab"]).delay().get(60) == seen_by(
@@ -51,3 +56,4 @@ def test_each_task_has_its_own_request_and_nothing_of_the_last(pool, redis_url):
                     app.send_task("compute").get(60)
                 with RequestContext(owner="ada"):
                     assert app.send_task("look").get(60) == seen_by("ada")
+        gc.collect()  # A result that is collected after Redis has gone tries to reach it.

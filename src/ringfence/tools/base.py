@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import ValidationError
@@ -35,17 +34,21 @@ class BaseTool(Frozen):
     _direct: bool
     _receiver: str | None  # A method's `self` or `cls`, until it is bound.
 
-    @cached_property
+    @property
     def parameters(self) -> Mapping[str, Any]:
         """The JSON schema of the arguments."""
-        return deepcopy(self._schema)
+        state = vars(self)
+        if "_own_schema" not in state:
+            state.setdefault("_own_schema", deepcopy(self._schema))
+        schema: Mapping[str, Any] = state["_own_schema"]
+        return schema
 
     def _with(self, **changes: object) -> Self:
         """A copy. It copies the schema when that is first read, so it is cheap to make."""
         other = object.__new__(type(self))
         state = vars(other)
         state.update(vars(self), **changes)
-        state["_schema"] = state.pop("parameters", self._schema)
+        state["_schema"] = state.pop("_own_schema", self._schema)
         return other
 
     def _require_bound(self) -> None:

@@ -22,7 +22,6 @@ from ringfence.tools.queue import TurnQueue
 Started: TypeAlias = Callable[[], Awaitable[None] | None]
 # What a decorator may hand back with the work still to do.
 UNFINISHED = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType, Future})
-_NO_TIMER = nullcontext()
 # The turns and thread pools that this call's callers hold. Waiting for one would deadlock.
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
@@ -55,7 +54,7 @@ async def run_guarded(
             await begun
             ctx.require_open()
         call = partial(tool.fn, *args, **kwargs)
-        async with timer or _NO_TIMER:
+        async with timer or nullcontext():
             if pool is None:
                 _start(timer, tool.timeout)
                 return await finished(await call())
