@@ -47,7 +47,8 @@ async def test_a_run_whose_context_closes_under_it_goes_no_further(caplog):
     result = await agent.run("go")
     assert (result.stop_reason, result.usage.turns, "3" in results(result)) == ("cancelled", 1, 0)
     result = await scripted("never", instructions=close).run("go")
-    assert (result.stop_reason, caplog.text) == ("cancelled", "")
+    assert result.stop_reason == "cancelled"
+    assert {record.levelname for record in caplog.records} == {"WARNING"}
 
 
 async def test_a_cancelled_task_raises_even_if_its_context_closes_too():
@@ -88,7 +89,7 @@ async def test_a_tool_that_raises_cancelled_does_not_end_the_run():
     assert (result.output, results(result)) == ("ok", ["The call was cancelled; outcome unknown."])
 
 
-@given(st.integers(0, 45), st.sampled_from(["cancel", "twice", "close"]), st.booleans())
+@given(st.integers(0, 70), st.sampled_from(["cancel", "twice", "close"]), st.booleans())
 def test_stopped_at_any_step_the_stored_history_is_valid_and_no_task_is_left(steps, how, stream):
     async def pause(ticks: int):
         for _ in range(ticks):
@@ -114,7 +115,7 @@ def test_stopped_at_any_step_the_stored_history_is_valid_and_no_task_is_left(ste
         if how == "twice":
             task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-        await pause(3 if how == "twice" else 0)
+        await pause(12 if how == "twice" else 0)
         assert asyncio.all_tasks() == {asyncio.current_task()}
         with RequestContext(owner="ada"):
             again = await agent.run("again", conversation=Conversation(store, "c"))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringfence import Agent, Conversation, Message, RequestContext, RingfenceError, ToolCall
-from ringfence.agent import conversation as module
+from ringfence.agent.conversations import value as module
 from ringfence.errors import ConflictError, LimitError, ModelError, NotFoundError, UsageError
 from ringfence.models import Image, ScriptedModel
 from ringfence.store import open_store
@@ -87,7 +87,7 @@ async def test_one_run_at_a_time_and_a_cancelled_one_is_saved_whole(store):
     agent = scripted(ToolCall("where"), ToolCall("hang"), tools=[hang.tool])
     task = asyncio.create_task(say(agent, first, "one"))
     await hang.started.wait()
-    assert len(Conversation.load(RequestContext(owner="ada"), store, "c").messages) == 3
+    assert len(Conversation.load(RequestContext(owner="ada"), store, "c").messages) == 5
     for second in (first, Conversation(store, "c")):
         with pytest.raises(ConflictError, match="one at a time"):
             await say(PROMPTS, second, "refused")
@@ -108,7 +108,7 @@ async def test_a_run_whose_lease_was_taken_over_cannot_interleave(store):
 
     with pytest.raises(ConflictError):
         await say(scripted(ToolCall("overtaken"), "late", tools=[overtaken]), slow, "loser")
-    assert await say(PROMPTS, slow, "next") == "winner,next"
+    assert await say(PROMPTS, slow, "next") == "loser,winner,next"
 
 
 async def test_a_failed_run_keeps_what_its_tools_did(store):
@@ -149,13 +149,15 @@ async def test_a_given_history_is_stored_unless_the_store_has_one(store):
 
 async def test_size_limits(monkeypatch):
     monkeypatch.setattr(module, "MAX_MESSAGES", 2)
-    monkeypatch.setattr(module, "MAX_JSON_CHARS", 10)
     await say(PROMPTS, conversation := Conversation())
     with pytest.raises(LimitError, match="Start a new one"):
         await say(PROMPTS, conversation)
     assert len(conversation.messages) == 2
-    with pytest.raises(LimitError):
-        Conversation.from_json(conversation.to_json())
+    text = conversation.to_json()
+    monkeypatch.setattr(module, "MAX_JSON_CHARS", len(text) - 1)
+    for too_large in (conversation.to_json, lambda: Conversation.from_json(text)):
+        with pytest.raises(LimitError):
+            too_large()
 
 
 CALLS = (ToolCall("t", {"a": [1]}, "1", {"openai": {"x": 1}}), ToolCall("", '{"cut', "2"))
@@ -194,7 +196,7 @@ def test_damaged_json_is_refused_or_is_a_valid_conversation(data):
         (lambda: Conversation(messages=[{"role": "user"}]), "Use Message"),
         (lambda: Conversation(messages=FULL[:3]), "needs one result"),
         (lambda: Conversation(messages=FULL[2:]), "at message 1"),
-        (lambda: Conversation.from_json('{"version": 2}'), "Upgrade"),
+        (lambda: Conversation.from_json('{"version": 3}'), "Upgrade"),
         (lambda: Conversation.from_json("[" * 200_000), "to_json"),
     ],
 )
@@ -217,15 +219,17 @@ async def test_a_request_with_no_owner_does_not_claim_a_stored_one():
     assert await say(PROMPTS, conversation) == "go"
 
 
-def test_a_delete_whose_lease_was_taken_over_deletes_nothing(monkeypatch):
+def test_a_delete_that_a_run_overtakes_deletes_nothing(monkeypatch):
     store, ctx = open_store("memory:"), RequestContext(owner="ada")
-    slow = Conversation(store, "c", lease=0)
+    get = store.get
 
     def overtaken(*args):
-        Conversation._claim(slow, *args)
+        monkeypatch.undo()
+        head = get(*args)
         PROMPTS.run_sync("winner", ctx=ctx, conversation=Conversation(store, "c"))
+        return head
 
-    monkeypatch.setattr(slow, "_claim", overtaken)
+    monkeypatch.setattr(store, "get", overtaken)
     with pytest.raises(ConflictError):
-        slow.delete(ctx)
+        Conversation(store, "c").delete(ctx)
     assert Conversation.load(ctx, store, "c").messages[0].content == "winner"

@@ -1,11 +1,13 @@
 """The loop, its events, conversations, and runs that outlive their caller."""
 
 from ringfence.agent.agent import Agent
-from ringfence.agent.conversation import Conversation
+from ringfence.agent.conversations.conversation import Conversation
+from ringfence.agent.events import Event
 from ringfence.agent.handle import RunHandle
 from ringfence.agent.hooks import Hook
+from ringfence.agent.problems import Problem
 from ringfence.agent.registry import RunRegistry
-from ringfence.agent.results import Event, RunResult
+from ringfence.agent.results import RunResult
 from ringfence.agent.stream import Stream
 
 __all__ = [
@@ -13,6 +15,7 @@ __all__ = [
     "Conversation",
     "Event",
     "Hook",
+    "Problem",
     "RunHandle",
     "RunRegistry",
     "RunResult",

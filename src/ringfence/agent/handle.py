@@ -14,7 +14,9 @@ from time import time
 from typing import Generic
 
 from ringfence._runtime.loops import call_in, running_loop
-from ringfence.agent.results import Event, RunResult, StopReason, T_co
+from ringfence.agent.events import Event
+from ringfence.agent.results import RunResult, T_co
+from ringfence.agent.state import StopReason
 from ringfence.agent.stream import Stream
 from ringfence.context import RequestContext
 from ringfence.errors import ContextClosedError, LimitError, ModelError, UsageError

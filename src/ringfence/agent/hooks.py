@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from ringfence._messages import Message, ModelReply, ModelRequest, ToolCall
+from ringfence.agent.results import RunResult
 from ringfence.context import RequestContext
 from ringfence.errors import UsageError
-from ringfence.models import Message, ModelReply, ModelRequest, ToolCall
-
-if TYPE_CHECKING:
-    from ringfence.agent.agent import Agent
-    from ringfence.agent.results import RunResult
 
 Step: TypeAlias = Callable[..., Awaitable[Any]]
 
@@ -21,18 +18,19 @@ class Hook:
     """Wraps the steps of a run. Subclass it, and override what you need.
 
     Each method gets the run's context, the step's input, and `proceed`, which carries out the step.
-    It may change the input, change the outcome, answer by itself, or raise to end the run. One hook
-    serves many runs at once, so keep what belongs to a run in a `RequestVar`.
+    It may change the input, change the outcome, answer by itself, or raise to end the run; with
+    `Refused`, the run ends with a result. One hook serves many runs at once, so keep what belongs
+    to a run in a `RequestVar`.
     """
 
     async def on_run(
         self,
         ctx: RequestContext,
-        agent: Agent[Any],
+        agent: Any,
         prompt: Message,
         proceed: Callable[[Message], Awaitable[RunResult[Any]]],
     ) -> RunResult[Any]:
-        """Wrap a whole run."""
+        """Wrap a whole run of the `Agent`. For a durable run, it wraps each attempt."""
         return await proceed(prompt)
 
     async def on_model(

@@ -6,7 +6,7 @@ import asyncio
 from typing import Literal, Self
 
 from ringfence._runtime.loops import call_in
-from ringfence.context import RequestContext
+from ringfence.context import RequestContext, inner
 from ringfence.errors import ContextClosedError
 
 
@@ -28,27 +28,28 @@ class Interrupt:
     def __enter__(self) -> Self:
         self._task = task = asyncio.current_task()
         self._before = task.cancelling() if task else 0
-        self._ctx._on_cancel = self._closed
-        if task and (left := self._ctx._meter.time_left()) is not None:
+        inner.on_cancel(self._ctx, self.stop)
+        if task and (left := inner.meter(self._ctx).time_left()) is not None:
             self._timer = task.get_loop().call_later(left, self._fire, "timeout")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        task, self._task, self._ctx._on_cancel = self._task, None, None
+        task, self._task = self._task, None
+        inner.on_cancel(self._ctx, None)
         if self._timer is not None:
             self._timer.cancel()
         only_ours = self._cancelled and task and task.uncancel() <= self._before
         if only_ours and kind is asyncio.CancelledError:
             return True
-        if kind is ContextClosedError and self._ctx._closing:
+        if kind is ContextClosedError and inner.closing(self._ctx):
             if task and task.cancelling() > self._before:
                 raise asyncio.CancelledError  # Cleanup put this error in a cancellation's place.
             self.reason = self.reason or "cancelled"
             return True
         return False
 
-    def _closed(self) -> None:
-        # Any thread may close a context, but only its own loop may touch the task.
+    def stop(self) -> None:
+        # Any thread may call this, but only its own loop may touch the task.
         if (task := self._task) is not None:
             call_in(task.get_loop(), self._fire, "cancelled")
 

@@ -1,197 +1,180 @@
-"""The loop: ask the model, run the tools that it calls, and go round again."""
+"""The loop: ask the model, run the tools that it calls, and go round again.
+
+Each pass looks at the state and does what comes next. So a run whose state was folded from a
+journal goes on by the same code as one that has just begun.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from inspect import isawaitable
-from typing import TYPE_CHECKING, Any
+import logging
+from dataclasses import replace
+from typing import Any
 
-from ringfence.agent.calls import Calls, tidied
-from ringfence.agent.conversation import Conversation
+from ringfence._messages import Message
+from ringfence.agent.asking import Asking, OutOfTurns, joined
+from ringfence.agent.calls import Calls
 from ringfence.agent.hooks import wrapped
 from ringfence.agent.interrupt import Interrupt
-from ringfence.agent.results import RunResult, StopReason
-from ringfence.context import RequestContext, active_document, active_model
-from ringfence.context.current import get_current
-from ringfence.errors import ModelError, UsageError
-from ringfence.models import Message, Model, ModelReply, ModelRequest
-from ringfence.tools import Tool
+from ringfence.agent.journal import Paused
+from ringfence.agent.problems import blames_input, problem, problem_of
+from ringfence.agent.results import RunResult
+from ringfence.agent.state import Corrected, Ended, Replied, Started, State
+from ringfence.context import active_document, active_model, inner
+from ringfence.errors import ModelError, QuotaSpent, Refused
 
-if TYPE_CHECKING:
-    from ringfence.agent.agent import Agent
-    from ringfence.agent.stream import Channel
+log = logging.getLogger("ringfence")
 
 
-class Run:
-    """All the state of one run. The agent holds none."""
+class Loop(Asking):
+    """One run, from its prompt to its result."""
 
-    __slots__ = (
-        *("_base", "_caller", "_conversation", "_ids", "_meter", "_model", "_output", "_text"),
-        *("agent", "channel", "ctx", "history"),
-    )
-
-    def __init__(
-        self, agent: Agent[Any], ctx: RequestContext | None, conversation: Conversation | None
-    ) -> None:
-        if ctx is not None and not isinstance(ctx, RequestContext):
-            raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext.")
-        if conversation is not None and not isinstance(conversation, Conversation):
-            raise UsageError(f"conversation is {conversation!r:.40}. Pass Conversation(store, id).")
-        self.agent = agent
-        self.channel: Channel | None = None
-        self._conversation = conversation
-        self._caller = caller = ctx or get_current()
-        self.ctx = RequestContext() if caller is None else caller._offspring(None)
-        self._meter = self.ctx._meter
+    __slots__ = ("_output",)
+    _output: Any
 
     async def play(self, prompt: Message) -> RunResult[Any]:
         """Carry out the run in its own context."""
-        if self._caller is not None:
-            self._caller._adopt(self.ctx)
-        async with self.ctx as ctx:
-            step = wrapped(self._converse, self.agent._on_run, RunResult, ctx, self.agent)
-            result: RunResult[Any] = await step(prompt)
+        if self.caller is not None:
+            inner.adopt(self.caller, self.ctx)
+        self.chosen = self._output = None
+        self.retries = 0
+        async with self.ctx:
+            result = await (self._through_hooks if self.spec.on_run else self._converse)(prompt)
+        # Without a handler, Python would print it for a user who has set up no logging.
+        if result.problem is not None and log.hasHandlers():
+            where = self.spec.name, self.ctx.id, result.stop_reason, result.problem.code
+            log.warning("%s in context %s stopped short: %s (%s).", *where)
         return result
 
     async def _converse(self, prompt: Message) -> RunResult[Any]:
-        self.history: list[Message] = []
-        self._text = self._base = ""
-        self._output: Any = None
-        self._model: Model | str | None = None
-        self._ids: list[str] = []
-        conversation, reason = self._conversation, None
-        if conversation is not None:
-            conversation._take(self.ctx)
+        journal, interrupt, ended = self.journal, Interrupt(self.ctx), None
+        self.cut = ""
         try:
-            with Interrupt(self.ctx) as interrupt:
-                if conversation is not None:
-                    self.history += await conversation._resume(self.ctx)
-                    self._ids += (c.id for m in self.history for c in m.tool_calls)
-                self.history.append(prompt)
-                reason = await self._turns(interrupt)
-            return self._result(reason or interrupt.reason or "cancelled")
+            with interrupt:
+                if journal is not None:
+                    self.state = await journal.open(self.ctx, interrupt.stop)
+                if self.state.ended or len(self.state.history) == self.state.earlier:
+                    self.retries = 0
+                    self.note(Started(prompt))
+                ending = self._end(await self._turns(interrupt))
+                if journal is not None:
+                    await journal.save()
+                ended = ending
+            return self._result(ended or self._end(Ended(interrupt.reason or "cancelled")))
         except ModelError as error:
-            error.result = self._result("error")
+            # A model may raise one object in many runs, and each must see only its own.
+            own = error if error.result is None else _copied(error)
+            own.result = self._result(self._end(self._failure(error)))
+            if own is error:
+                raise
+            raise own.with_traceback(error.__traceback__) from error.__cause__
+        except BaseException as error:
+            # A cancelled durable run is not over: another attempt goes on from this state.
+            if isinstance(error, Exception) or journal is None or not journal.durable:
+                self._end(Ended("cancelled"))
             raise
         finally:
-            if conversation is not None:
-                await conversation._release(self.ctx, self.history)
+            if journal is not None:
+                await journal.close()
 
-    async def _turns(self, interrupt: Interrupt) -> StopReason:
-        agent, ctx, meter = self.agent, self.ctx, self._meter
-        corrections = agent._output_retries
-        if agent._base:
-            self._base = ctx.prompt_cache.get_or_build(_base_prompt, *agent._base)
-        for _ in range(agent._max_turns):
-            if ctx._closing:
-                return "cancelled"
-            if refusal := interrupt.reason or meter.take_turn():
-                return refusal
-            tools = await self._tools() if agent._tools_vary else agent._tools
-            truncated = await self._ask(tools)
-            text = self.history[-1].content
-            if calls := self.history[-1].tool_calls:
-                # The model had its chance to answer after the last allowed call.
-                spent = meter.calls_left() == 0
-                await Calls(self, calls, tools).finish()
-                if spent:
-                    return "budget"
-            elif truncated:
-                return "length"
-            elif agent._output is None:
-                self._output = self._text = text
-                return "done"
-            else:
-                self._output, correction = agent._output.parse(text)
-                if correction is None:
-                    return "done"
-                if (corrections := corrections - 1) < 0:
-                    return "error"
-                self.history.append(Message("user", correction, is_error=True))
-            if self._conversation is not None:
-                await self._conversation._save(ctx, self.history)
-            if self.channel is not None:
-                await self.channel.drained()
-        return "max_turns"
+    async def _turns(self, interrupt: Interrupt) -> Ended:
+        spec, state, journal = self.spec, self.state, self.journal
+        base = self.ctx.prompt_cache.get_or_build(joined, *spec.base) if spec.base else ""
+        tools = spec.tools
+        try:
+            while not inner.closing(self.ctx):
+                if state.steps:
+                    await Calls(self, await self.find_tools() if tools is None else tools).finish()
+                elif state.reply is not None:
+                    if ended := self._judge(state.reply):
+                        return ended
+                elif state.spent:
+                    return Ended("budget")
+                else:
+                    if self.audience is not None and state.turns:
+                        await self.audience.drained()
+                    if journal is not None:
+                        await journal.save()
+                        if journal.leaving:
+                            raise Paused
+                    if refusal := interrupt.reason or self.take_turn():
+                        return Ended(refusal)
+                    tools = await self.find_tools() if spec.tools is None else spec.tools
+                    ask = self.through_hooks if spec.on_model else self.respond
+                    self.note(self.replied(await ask(await self.prepare(base, tools))))
+        except OutOfTurns as stop:
+            return Ended(stop.reason)
+        except QuotaSpent as error:
+            return Ended("budget", problem_of(error))
+        except Refused as error:
+            return self._failure(error)
+        return Ended("cancelled")
 
-    async def _tools(self) -> Mapping[str, Tool]:
-        """This turn's tools. No other can be called."""
-        agent = self.agent
-        tools: dict[str, Tool] = {}
-        for source in agent._sources:
-            for found in (
-                (source,) if isinstance(source, Tool) else await source.get_tools(self.ctx)
-            ):
-                tool = found if isinstance(found, Tool) else Tool(found)
-                if agent._tool_filter is None or await _called(agent._tool_filter, self.ctx, tool):
-                    add_tool(tools, tool)
-        return tools
+    def _judge(self, reply: Replied) -> Ended | None:
+        """End the run on a reply with no calls, or have the model correct it."""
+        state, typed = self.state, self.spec.output
+        if reply.truncated:
+            return Ended("length")
+        # The text may be from an earlier turn: some models answer beside their last call.
+        if typed is None:
+            self._output = state.text
+            idle = not state.text and state.turns == 1
+            return Ended("error", problem("empty")) if idle else Ended("done")
+        self._output, correction = typed.parse(state.text)
+        if correction is None:
+            return Ended("done")
+        if state.corrections >= self.spec.output_retries:
+            return Ended("error", problem("bad_output" if state.text else "empty"))
+        self.note(Corrected(Message("user", correction, is_error=True)))
+        return None
 
-    async def _ask(self, tools: Mapping[str, Tool]) -> bool:
-        """Take one turn, add the model's message to the history, and say if it was cut off."""
-        agent, ctx, channel = self.agent, self.ctx, self.channel
-        instructions = self._base
-        for part in agent._instructions:
-            text = part if isinstance(part, str) else await _called(part, ctx)
-            instructions = _base_prompt(instructions, text)
-        if agent._choose_model is None:
-            model = active_model.get(ctx=ctx) or agent._model
-        else:
-            model = self._model = await _called(agent._choose_model, ctx)
-        resolved = agent._resolve(model)
-        request = ModelRequest(
-            instructions,
-            tuple(self.history),
-            agent._offered if tools is agent._tools else tuple(tools.values()),
-            agent._settings,
-            self._meter.deadline,
-            channel.start_turn() if channel else None,
-            resolved,
-        )
-        reply: ModelReply
-        if agent._on_model:
-            reply = await wrapped(self._respond, agent._on_model, ModelReply, ctx)(request)
-        else:  # The same, with one frame less for each waiting run to hold.
-            reply = self._charged(await resolved.respond(request))
-        message = reply.message
-        self._text = message.content or self._text
-        if channel is not None:
-            await channel.end_turn(message)
-        self.history.append(tidied(message, self._ids) if message.tool_calls else message)
-        return reply.truncated
+    async def _through_hooks(self, prompt: Message) -> RunResult[Any]:
+        step = wrapped(self._converse, self.spec.on_run, RunResult, self.ctx, self.agent)
+        try:
+            result: RunResult[Any] = await step(prompt)
+        except Refused as error:
+            self.state = State()  # What the hook would not let out stays out of the result.
+            return self._result(Ended("error", problem_of(error)))
+        if result.stop_reason != "done" or (self.state.ended or Ended("error")).reason == "done":
+            return result
+        # A hook gave an answer of its own.
+        if self.audience is not None:
+            self.audience.ask_again()
+            await self.audience.emit("text", result.text)
+        if result._output is not None:
+            return result
+        typed = self.spec.output
+        output, fault = typed.parse(result.text) if typed else (result.text, None)
+        if fault is not None:
+            return replace(result, stop_reason="error", _problem=problem("bad_output"))
+        return replace(result, _output=output, _problem=None)
 
-    async def _respond(self, request: ModelRequest) -> ModelReply:
-        # Charged inside the hooks, so that a reply which a guardrail throws away is still paid for.
-        return self._charged(await self.agent._resolve(request.model).respond(request))
+    def _failure(self, error: Exception) -> Ended:
+        asking = not self.state.steps
+        return Ended("error", problem_of(error), spoiled=asking and blames_input(error))
 
-    def _charged(self, reply: ModelReply) -> ModelReply:
-        if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
-            raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
-        self._meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, None)
-        return reply
+    def _end(self, ended: Ended) -> Ended:
+        if self.state.ended is None:
+            shown = self.audience.take_shown() if self.audience is not None else ""
+            ended.cut = "" if ended.spoiled else shown or self.cut
+            self.note(ended)
+        return ended
 
-    def _result(self, reason: StopReason) -> RunResult[Any]:
-        values = self.ctx._values  # Read directly, since a cancelled run's context is closed.
+    def _result(self, ended: Ended) -> RunResult[Any]:
+        ctx = self.ctx  # A cancelled run's context is closed by now.
         return RunResult(
-            reason,
-            self._text,
-            tuple(self.history),
-            self._meter.usage(),
-            values.get(active_document),
-            self._model or values.get(active_model) or self.agent._model,
-            self._output,
+            ended.reason,
+            self.state.text,
+            tuple(self.state.history),
+            self.meter.usage(),
+            inner.last_value(ctx, active_document),
+            self.chosen or inner.last_value(ctx, active_model) or self.spec.model,
+            self._output if ended.reason == "done" else None,
+            ended.problem,
         )
 
 
-def add_tool(tools: dict[str, Tool], tool: Tool) -> None:
-    if tools.setdefault(tool.name, tool) is not tool:
-        raise UsageError(f"Two tools are named {tool.name}. Rename one with tool(fn, name=...).")
-
-
-def _base_prompt(*parts: str | None) -> str:
-    return "\n\n".join(filter(None, parts))
-
-
-async def _called(fn: Callable[..., Any], *args: object) -> Any:
-    outcome = fn(*args)
-    return await outcome if isawaitable(outcome) else outcome
+def _copied(error: ModelError) -> ModelError:
+    # Not copy.copy, which would call a subclass's constructor with the wrong arguments.
+    copy = type(error).__new__(type(error), *error.args)
+    vars(copy).update(vars(error))
+    return copy

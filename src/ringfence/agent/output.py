@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from ringfence._messages.protocol import copy_json
 from ringfence.errors import UsageError
 from ringfence.tools.arguments import explain
 
@@ -17,13 +18,18 @@ class OutputType:
     def __init__(self, kind: Any) -> None:
         try:
             self._adapter = TypeAdapter(kind)
-            schema = json.dumps(self._adapter.json_schema(), ensure_ascii=False)
+            self._schema = self._adapter.json_schema()
         except PydanticUserError as error:
             raise UsageError(
                 f"output={kind!r:.60} is not a type that pydantic can check. Use a BaseModel, a "
                 "dataclass, a TypedDict or a built-in type."
             ) from error
+        schema = json.dumps(self._schema, ensure_ascii=False)
         self.instructions = f"Give your final answer as JSON alone, to fit this schema:\n{schema}"
+
+    def schema(self) -> Any:
+        """A copy of the JSON schema, for one request."""
+        return copy_json(self._schema)
 
     def parse(self, text: str) -> tuple[Any, str | None]:
         """The value, or else the correction to send to the model."""

@@ -15,9 +15,10 @@ from typing import Any, Self
 
 from ringfence._runtime.checks import check_limit
 from ringfence.agent.agent import Agent, Prompt
-from ringfence.agent.conversation import Conversation
+from ringfence.agent.conversations.conversation import Conversation
+from ringfence.agent.events import Event
 from ringfence.agent.handle import RunHandle
-from ringfence.agent.results import Event, T_co
+from ringfence.agent.results import T_co
 from ringfence.context import RequestContext
 from ringfence.context.current import get_current
 from ringfence.context.request import Values

@@ -1,33 +1,31 @@
-"""What a run hands back: its events while it works, and its result."""
+"""What a run hands back."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Generic, Literal, TypeAlias
+from typing import Any, Generic, Self
 
-from pydantic_core import to_json
 from typing_extensions import TypeVar
 
+from ringfence._messages import Message, Model
 from ringfence._runtime.frozen import quick_init
+from ringfence.agent.problems import Problem, problem
+from ringfence.agent.state import StopReason
+from ringfence.agent.transcript import transcript
 from ringfence.context import Usage
 from ringfence.errors import IncompleteRunError
-from ringfence.models import Message, Model, ToolCall
 
 T_co = TypeVar("T_co", default=str, covariant=True)
-StopReason: TypeAlias = Literal[
-    "done", "budget", "max_turns", "timeout", "length", "cancelled", "error"
-]
-EventType: TypeAlias = Literal["text", "reasoning", "tool_call", "tool_result", "done"]
 _FIXES = MappingProxyType(
     {
-        "budget": "Raise the request's Budget",
+        "budget": "Raise the request's Budget or Quota",
         "max_turns": "Raise Agent(max_turns=)",
         "timeout": "Raise Budget(timeout=)",
         "length": "Raise ModelSettings(max_tokens=)",
         "cancelled": "Keep its context open until it ends",
-        "error": "See what failed in .messages",
+        "error": "See what failed in this error's .result.problem and .result.transcript()",
     }
 )
 
@@ -35,7 +33,7 @@ _FIXES = MappingProxyType(
 @quick_init
 @dataclass(frozen=True, slots=True)
 class RunResult(Generic[T_co]):
-    """How a run ended.
+    """How a run ended. It can be copied and pickled; a pickle leaves a `Model` object out.
 
     Attributes:
         stop_reason: `done`, or what stopped it short.
@@ -53,6 +51,7 @@ class RunResult(Generic[T_co]):
     document: str | None
     model: Model | str | None
     _output: Any = field(default=None, repr=False)
+    _problem: Problem | None = field(default=None, repr=False, compare=False)
 
     @property
     def output(self) -> T_co:
@@ -62,53 +61,33 @@ class RunResult(Generic[T_co]):
             IncompleteRunError: The run stopped short, so there is no answer to trust.
         """
         if self.stop_reason != "done":
-            raise IncompleteRunError(
+            error = IncompleteRunError(
                 f"The run stopped short ({self.stop_reason}), so it has no output. "
                 f"{_FIXES[self.stop_reason]}, or check .stop_reason first and read .text."
             )
+            error.result = self
+            raise error
         return self._output  # type: ignore[no-any-return]
 
+    @property
+    def problem(self) -> Problem | None:
+        """`None` if the run is `done`. Otherwise its `code`, and a `message` for an end user."""
+        return None if self.stop_reason == "done" else self._problem or problem(self.stop_reason)
 
-@quick_init
-@dataclass(frozen=True, slots=True)
-class Event(Generic[T_co]):
-    """One step of a streamed run.
+    def transcript(self) -> str:
+        """Each message and call, and how the run ended: for a terminal or a failed assertion."""
+        return transcript(self.messages, self.stop_reason, self.usage, self.problem)
 
-    Attributes:
-        seq: Its number in the run, from 1.
-        type: What happened.
-        text: A piece of text or reasoning, a tool's result, or the final text.
-        call: The call, for `tool_call` and `tool_result`.
-        is_error: Whether a `tool_result` reports a failure.
-        result: The run's result, for `done`.
-    """
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = self.model if isinstance(self.model, str) else None  # An object holds its key.
+        first = (self.stop_reason, self.text, self.messages, self.usage, self.document)
+        return type(self), (*first, name, self._output, self._problem)
 
-    seq: int
-    type: EventType
-    text: str = ""
-    call: ToolCall | None = None
-    is_error: bool = False
-    result: RunResult[T_co] | None = None
+    def __copy__(self) -> Self:
+        return self
 
-    def to_dict(self) -> dict[str, Any]:
-        """The event as JSON values, fit to send to a client. It holds no history and no key."""
-        data: dict[str, Any] = {"seq": self.seq, "type": self.type, "text": self.text}
-        if (call := self.call) is not None:
-            data["call"] = {"id": call.id, "name": call.name, "arguments": _plain(call.arguments)}
-        if self.type == "tool_result":
-            data["is_error"] = self.is_error
-        if (result := self.result) is not None:
-            data["result"] = {
-                "stop_reason": result.stop_reason,
-                "output": _plain(result._output),
-                "usage": asdict(result.usage),
-                "document": result.document,
-            }
-        return data
-
-
-def _plain(value: object) -> Any:
-    if isinstance(value, str):
-        return value
-    # Through JSON text, since only that turns every NaN into null, which a browser can parse.
-    return json.loads(to_json(value, fallback=str), parse_constant=lambda _: None)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        made, fields = self.__reduce__()
+        copy: Self = made(*deepcopy(fields, memo))
+        object.__setattr__(copy, "model", self.model)
+        return copy

@@ -4,82 +4,60 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections import deque
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+from typing import Any, Generic, Self
 
-from ringfence._messages import Emit
+from ringfence._messages import Kind, Message
 from ringfence._runtime.loops import call_in
-from ringfence.agent.results import Event, EventType, RunResult, T_co
+from ringfence.agent.events import EventType, Narrator, SomeEvent
+from ringfence.agent.loop import Loop
+from ringfence.agent.results import T_co
 from ringfence.errors import UsageError
-from ringfence.models import Message, ToolCall
-
-if TYPE_CHECKING:
-    from ringfence.agent.loop import Run
 
 # Pieces of text that may wait unread. Handing each over alone costs two trips through the loop.
 MAX_UNREAD = 16
 
 
-class Channel:
+class Channel(Narrator):
     """Hands events from a run to its reader."""
 
-    __slots__ = ("_asked", "_queue", "_ready", "_seq", "_shown")
+    __slots__ = ("_asked", "_ready")
 
     def __init__(self) -> None:
-        self._queue: deque[Event[Any]] = deque()
+        super().__init__()
         self._ready = asyncio.Event()
         self._asked = asyncio.Event()
-        self._seq = 0
-        self._shown: set[str] = set()
 
-    def send(
-        self,
-        kind: EventType,
-        text: str = "",
-        call: ToolCall | None = None,
-        is_error: bool = False,
-        result: RunResult[Any] | None = None,
-    ) -> None:
-        self._seq += 1
-        self._queue.append(Event(self._seq, kind, text, call, is_error, result))
+    def send(self, kind: EventType, *fields: Any) -> None:
+        super().send(kind, *fields)
         self._asked.clear()
         self._ready.set()
+
+    async def emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self.show(kind, text)
+            if len(self.events) >= MAX_UNREAD:
+                await self.drained()
+
+    def ask_again(self) -> None:
+        self.take_shown()
 
     async def drained(self) -> None:
         """Wait until the reader has taken every event, and has come back for more."""
         await self._asked.wait()
 
-    def start_turn(self) -> Emit:
-        self._shown.clear()
-        return self._emit
-
-    async def end_turn(self, message: Message) -> None:
-        """Show what the model did not stream."""
-        if "reasoning" not in self._shown:
-            await self._emit("reasoning", message.reasoning)
-        if "text" not in self._shown:
-            await self._emit("text", message.content)
-
-    async def _emit(self, kind: Literal["text", "reasoning"], text: str) -> None:
-        if text:
-            self._shown.add(kind)
-            self.send(kind, text)
-            if len(self._queue) >= MAX_UNREAD:
-                await self.drained()
-
     def wake(self, _: object) -> None:
         self._ready.set()
 
-    async def receive(self, sender: asyncio.Task[None]) -> Event[Any] | None:
+    async def receive(self, sender: asyncio.Task[None]) -> SomeEvent[Any] | None:
         """The next event, or `None` once the sender has ended."""
-        while not self._queue:
+        while not self.events:
             if sender.done():
                 return None
             self._asked.set()
             self._ready.clear()
             await self._ready.wait()
-        return self._queue.popleft()
+        return self.events.popleft()
 
 
 class Stream(Generic[T_co]):
@@ -89,9 +67,9 @@ class Stream(Generic[T_co]):
     `async with`, cancelling a read, or dropping the stream stops the run.
     """
 
-    def __init__(self, run: Run, prompt: Message) -> None:
-        self._channel = run.channel = Channel()
-        self._start: tuple[Run, Message] | None = (run, prompt)
+    def __init__(self, run: Loop, prompt: Message) -> None:
+        self._channel = run.audience = Channel()
+        self._start: tuple[Loop, Message] | None = (run, prompt)
         self._context = copy_context()
         self._task: asyncio.Task[None] | None = None
         self._reading = False
@@ -99,7 +77,7 @@ class Stream(Generic[T_co]):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event[T_co]:
+    async def __anext__(self) -> SomeEvent[T_co]:
         if self._reading:
             raise UsageError("A stream has one reader at a time. For more, use a RunRegistry.")
         if self._start is not None:
@@ -145,9 +123,9 @@ class Stream(Generic[T_co]):
         await self.aclose()
 
 
-async def _produce(run: Run, prompt: Message, channel: Channel) -> None:
+async def _produce(run: Loop, prompt: Message, channel: Channel) -> None:
     result = await run.play(prompt)
-    channel.send("done", result.text, result=result)
+    channel.send("done", result.text, None, False, result)
 
 
 def _abandon(task: asyncio.Task[None]) -> None:

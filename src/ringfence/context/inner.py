@@ -6,7 +6,7 @@ No other package touches a context's private attributes: what one needs is named
 from __future__ import annotations
 
 from asyncio import AbstractEventLoop
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import Any
@@ -17,7 +17,7 @@ from ringfence.context.amounts import Budget
 from ringfence.context.budget import Meter
 from ringfence.context.cache import PromptCache
 from ringfence.context.request import RequestContext
-from ringfence.context.variables import RequestVar
+from ringfence.context.variables import RequestVar, active_document, active_model
 from ringfence.errors import UsageError
 
 current: ContextVar[RequestContext | None] = _current.current
@@ -93,13 +93,18 @@ def last_value(ctx: RequestContext, var: RequestVar[Any]) -> Any:
 
 
 def snapshot(ctx: RequestContext) -> dict[str, Any]:
-    """`ctx.snapshot()`, but it also works after closing."""
-    return snapshots.dump(ctx)
+    """`ctx.snapshot()`, but it also works after closing, and leaves a `Model` object out."""
+    return snapshots.dump(ctx, strict=False)
 
 
-def portable_mark(ctx: RequestContext) -> object:
-    """Equal to an earlier mark unless the document, model or a portable variable has changed."""
-    return snapshots.mark(ctx)
+def resume_values(ctx: RequestContext, saved: Mapping[str, Any]) -> None:
+    """Give a child the `values` and `made` of a snapshot, and its document and model if there."""
+    values = {**ctx._values, **saved["values"]}
+    if "document" in saved:
+        values[active_document] = saved["document"]
+        values[active_model] = saved["model"] or values.get(active_model)
+    ctx._made = {name: values.pop(name) for name in saved.get("made", ())}
+    ctx._values = values
 
 
 def claim(

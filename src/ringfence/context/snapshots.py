@@ -25,9 +25,10 @@ _FIELDS = (
 )
 
 
-def dump(ctx: ContextState) -> dict[str, Any]:
+def dump(ctx: ContextState, *, strict: bool = True) -> dict[str, Any]:
     seen = ctx._seen()
-    if not isinstance(seen.get(active_model), str | None):
+    named = isinstance(seen.get(active_model), str | None)
+    if strict and not named:
         raise UsageError(
             "A snapshot cannot hold a Model object: its endpoint and key would be lost. Set "
             "ctx.model to a name such as 'ollama:qwen3', or use ctx.child(model=None)."
@@ -37,7 +38,7 @@ def dump(ctx: ContextState) -> dict[str, Any]:
         "version": 1,
         "owner": ctx._owner,
         "document": seen.get(active_document),
-        "model": seen.get(active_model),
+        "model": seen.get(active_model) if named else None,
         "budget": asdict(meter.remaining()),
         "calls": {name: n for name, n in meter.counts.copy().items() if isinstance(name, str)},
         **portable_values(ctx),
@@ -48,13 +49,6 @@ def dump(ctx: ContextState) -> dict[str, Any]:
         del snapshot["budget"]["max_cost"]
     parse(snapshot)  # Fail in the sender, not later in a worker.
     return snapshot
-
-
-def mark(ctx: ContextState) -> object:
-    """What travels, less the limits. It is text, since a value may be changed in place."""
-    seen = ctx._seen()
-    with ctx._write_lock:
-        return seen.get(active_document), seen.get(active_model), repr(_portable(ctx))
 
 
 def parse(snapshot: object) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from cachetools import LRUCache
 
 from ringfence._runtime.checks import check_limit
 from ringfence.agent import Agent, Hook, RunResult
+from ringfence.agent.inner import spec
 from ringfence.context import RequestContext
 from ringfence.errors import LimitError, ToolError, UsageError
 from ringfence.memory.search import best_place, search, words_of
@@ -155,8 +156,9 @@ class TieredMemory(Hook):
         proceed: Callable[[Message], Awaitable[RunResult[Any]]],
     ) -> RunResult[Any]:
         """Refuse to run inside a toolset, which would take what is cut here for seen."""
-        outer = agent._on_model[: agent._on_model.index(self.on_model)]
-        if any(getattr(step, "__self__", None) in agent._sources for step in outer):
+        hooks = spec(agent).on_model
+        outer = hooks[: hooks.index(self.on_model)]
+        if any(getattr(step, "__self__", None) in spec(agent).sources for step in outer):
             raise UsageError("A TieredMemory is among the tools. Pass it as Agent(memory=...).")
         return await proceed(prompt)
 

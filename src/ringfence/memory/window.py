@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
-from ringfence.agent.calls import as_text
+from ringfence.agent.tool_results import as_text
 from ringfence.models import Message
 
 MESSAGE_TOKENS = 4

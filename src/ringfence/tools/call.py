@@ -31,6 +31,7 @@ async def perform(
     executor: Executor | None = None,
     key: str | None = None,
     started: Started | None = None,
+    took: Callable[[], object] | None = None,
     reserved: bool = False,
 ) -> Any:
     """Take a call through its steps in `ctx`, which is current, and return the tool's value.
@@ -40,6 +41,7 @@ async def perform(
     Args:
         key: The call's `CallKey`. By default it is random.
         started: Called, and awaited, just before the function. If it raises, that never runs.
+        took: Called as soon as the call has its slot, which may be long before `started`.
         reserved: An earlier attempt at this call was approved, and took the slot.
     """
     ctx.require_open()
@@ -61,6 +63,8 @@ async def perform(
                 failure = "skipped"
                 _warn(ctx, name, "skipped", why + _advice(tool, ctx))
                 raise ToolError(f"{name} was skipped: {why}. Do not call it again.")
+            if took is not None:
+                took()
         value = await _execute(tool, ctx, values, key, executor, started)
         if type(value) in UNFINISHED:
             value = await finished(value)

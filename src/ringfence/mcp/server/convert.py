@@ -12,7 +12,7 @@ from urllib.parse import quote
 from mcp import types
 
 from ringfence._messages import File, Image
-from ringfence.agent.calls import as_text
+from ringfence.agent.tool_results import as_text
 from ringfence.mcp.schemas import misfit
 
 Content = Image | File | types.ContentBlock

@@ -15,8 +15,8 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from ringfence._runtime.checks import check_limit
-from ringfence.agent.agent import Agent, as_source
-from ringfence.agent.loop import add_tool
+from ringfence.agent import Agent
+from ringfence.agent.spec import add_tool, as_source
 from ringfence.context import RequestContext
 from ringfence.errors import ToolError, UsageError
 from ringfence.integrations.guard import LOCAL_OWNER, MAX_BODY, App, Authenticate, Guard

@@ -1,0 +1,181 @@
+"""One turn's model call: what is asked, of whom, and what it costs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from inspect import isawaitable
+from typing import Any
+
+from pydantic_core import from_json
+
+from ringfence._messages import Message, Model, ModelReply, ModelRequest, ToolCall, own_copy
+from ringfence._messages.protocol import copy_json
+from ringfence._runtime.substitute import substitute
+from ringfence.agent.hooks import wrapped
+from ringfence.agent.run import Run
+from ringfence.agent.spec import add_tool
+from ringfence.agent.state import Replied, StopReason
+from ringfence.context import active_model, inner
+from ringfence.errors import ModelError, UsageError
+from ringfence.tools import Tool
+from ringfence.tools import inner as tool_inner
+
+
+class OutOfTurns(BaseException):
+    """A hook asked the model once too often. No `except Exception` of its own can hide that."""
+
+    def __init__(self, reason: StopReason) -> None:
+        self.reason = reason
+
+
+class Asking(Run):
+    """The part of a run that talks to the model.
+
+    Attributes:
+        chosen: What `Agent(model=fn)` last gave.
+        cut: The text of a reply that broke off.
+        retries: Model calls that hooks made beyond one for each turn.
+    """
+
+    __slots__ = ("chosen", "cut", "retries")
+    chosen: Model | str | None
+    cut: str
+    retries: int
+
+    def take_turn(self) -> StopReason | None:
+        """Reserve a model call, or say what forbids it."""
+        if self.state.turns + self.retries >= self.spec.max_turns:
+            return "max_turns"
+        return self.meter.take_turn()
+
+    async def find_tools(self) -> Mapping[str, Tool]:
+        """This turn's tools. No other can be called."""
+        allows, tools = self.spec.tool_filter, dict[str, Tool]()
+        for source in self.spec.sources:
+            for found in (
+                (source,) if isinstance(source, Tool) else await source.get_tools(self.ctx)
+            ):
+                tool = found if isinstance(found, Tool) else Tool(found)
+                if allows is None or await _called(allows, self.ctx, tool_inner.own_copy(tool)):
+                    add_tool(tools, tool)
+        return tools
+
+    async def prepare(self, base: str, tools: Mapping[str, Tool]) -> ModelRequest:
+        spec, ctx = self.spec, self.ctx
+        instructions, offered = base, spec.offered
+        for part in spec.instructions:
+            text = part if isinstance(part, str) else await _called(part, ctx)
+            instructions = joined(instructions, text)
+        if tools is not spec.tools:
+            offered = tuple(tools.values())
+            # An MCP server's own instructions come with its tools.
+            theirs = dict.fromkeys(getattr(tool, "instructions", "") for tool in offered)
+            instructions = joined(instructions, *theirs)
+        if spec.choose_model is None:
+            model = active_model.get(ctx=ctx) or spec.model
+        else:
+            model = self.chosen = await _called(spec.choose_model, ctx)
+        return ModelRequest(
+            instructions,
+            tuple(self.state.history),
+            offered,
+            spec.settings and own_copy(spec.settings),
+            self.meter.deadline,
+            self.audience.emit if self.audience else None,
+            self._resolve(model),
+            spec.output.schema() if spec.output else None,
+        )
+
+    async def through_hooks(self, request: ModelRequest) -> ModelReply:
+        """`respond`, inside the hooks. All that they can reach and change is this run's own."""
+        given, asked = request.model, False
+
+        async def proceed(request: ModelRequest) -> ModelReply:
+            nonlocal asked
+            if asked:
+                if refusal := self.take_turn():
+                    raise OutOfTurns(refusal)
+                self.retries += 1
+                if self.audience is not None:
+                    self.audience.ask_again()
+            asked = True
+            if request.model is not given:
+                request = replace(request, model=self._resolve(request.model))
+            # Charged inside the hooks, so a reply that a guardrail throws away is still paid for.
+            reply = await self.respond(request)
+            return replace(reply, message=own_copy(reply.message))
+
+        tools: Any = request.tools
+        request = replace(request, tools=tuple(map(tool_inner.own_copy, tools)))
+        reply: ModelReply = await wrapped(proceed, self.spec.on_model, ModelReply, self.ctx)(
+            request
+        )
+        return reply
+
+    async def respond(self, request: ModelRequest) -> ModelReply:
+        model: Any = request.model
+        meter, quota = self.meter, inner.quota(self.ctx)
+        try:
+            answer = quota.respond(self.ctx, model, request) if quota else model.respond(request)
+            reply = await answer
+        except (ModelError, asyncio.CancelledError) as error:
+            if isinstance(part := getattr(error, "partial", None), ModelReply):
+                meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
+                # What a hook keeps from the reader, it has not checked yet.
+                self.cut = "" if self.spec.on_model else part.message.content
+            raise
+        if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
+            raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
+        meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cost)
+        if meter.limits_cost and reply.cost is None:
+            raise UsageError(
+                f"The budget limits cost, but {model!r:.60} gave a reply with none. Give the model "
+                "price=Price(...), or set ModelReply(cost=)."
+            )
+        return reply
+
+    def replied(self, reply: ModelReply) -> Replied:
+        message = reply.message
+        if not message.tool_calls:
+            return Replied(own_copy(message) if message.extra else message, reply.truncated, False)
+        # With no call left, this was the model's chance to answer after the last allowed one.
+        spent = self.meter.calls_left() == 0
+        return Replied(_tidied(message, self.state.history), reply.truncated, spent)
+
+    def _resolve(self, model: Model | str | None) -> Model:
+        if (swap := substitute.get()) is not None:
+            model = swap(self.agent, model) or self.spec.model
+        return self.spec.resolve(model)
+
+
+def joined(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _tidied(message: Message, history: list[Message]) -> Message:
+    """The run's own copy, with an id of its own for each call, and the arguments parsed."""
+    calls, used = [], {call.id for earlier in history for call in earlier.tool_calls}
+    for call in message.tool_calls:
+        call_id, arguments, number = call.id, call.arguments, len(used)
+        while not call_id or call_id in used:
+            number += 1
+            call_id = f"call_{number}"
+        used.add(call_id)
+        if isinstance(arguments, str):
+            try:
+                parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+                arguments = parsed if isinstance(parsed, dict) else arguments
+            except (ValueError, TypeError):
+                pass  # It stays text, and the tool reports what is wrong with it.
+        else:
+            arguments = copy_json(arguments)
+        calls.append(ToolCall(call.name, arguments, call_id, call.extra and copy_json(call.extra)))
+    m, extra = message, message.extra and copy_json(message.extra)
+    return Message(m.role, m.content, tuple(calls), None, False, (), m.reasoning, extra)
+
+
+async def _called(fn: Callable[..., Any], *args: object) -> Any:
+    outcome = fn(*args)
+    return await outcome if isawaitable(outcome) else outcome
