@@ -1,0 +1,130 @@
+"""The store's side of durable runs: reading one, and each change that needs no worker."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ringfence.agent.conversations.records import HEAD, LEASED, Stored
+from ringfence.agent.state import Decided, Ended
+from ringfence.durable.format import KIND, Closed, Reserved, dump, lane
+from ringfence.durable.story import Story
+from ringfence.durable.watchers import Watchers
+from ringfence.errors import ConflictError, NotFoundError
+from ringfence.store import Store, Write
+from ringfence.store.inner import Change, Key, journals
+
+log = logging.getLogger("ringfence")
+# The least for which a running run's conversation is closed to workers of the first release.
+OLD_LEASE_SECONDS = 300.0
+
+
+class Books:
+    """Each change names the journal's length, so it lands only on the run as it was read."""
+
+    def __init__(self, store: Store, lease: float) -> None:
+        self.store = store
+        self.journals = journals(store)
+        self.lease = lease
+        self.watchers = Watchers()
+
+    async def read(self, story: Story, *, strict: bool = True) -> Story:
+        """Bring a story up to date. `strict` is for users, to whom an expired run is gone."""
+        head, entries = await self.journals.read(story.key, story.length)
+        if head is None or (strict and head.state == "ended" and head.due and not story.length):
+            raise missing(story.key.id)
+        story.read(entries)
+        story.status, story.data = head.state, head.data
+        return story
+
+    async def conversation(self, story: Story) -> Stored:
+        stored = Stored(story.opened.conversation or "")
+        return await self.store.call(stored.read, self.store, story.key.owner)
+
+    async def reserve(self, story: Story) -> tuple[Stored, Change] | None:
+        """Give a run its conversation, unless that is busy. It holds once the change commits."""
+        key, name = story.key, story.opened.conversation or ""
+        first = await self.journals.first_in_queue(key.owner, KIND, name)
+        if first is not None and first.key != key:
+            return None
+        lock = Key(key.owner, HEAD, name)
+        head = Stored(name).with_head(await self.store.call(self.store.get, *lock))
+        if isinstance(head.holder, str) and first is not None:
+            # A later run slipped in. Out of the queue, it no longer waits behind this one.
+            await self.journals.commit(Change(key=key._replace(id=head.holder), queue=""))
+        held = head.holder is LEASED and (await self.journals.read(lock))[0]
+        if head.reserved or (held and held.held):
+            return None
+        stored, request = await self.conversation(story), story.data["request"]
+        if stored.version != head.version:
+            return None
+        value = stored.value.continued(request["document"], request["model"])
+        request |= {"document": value.document, "model": value.model}
+        stored, writes = stored.changed(value, self.running_term(story), key.id)
+        story.add(Reserved(len(value.messages)))
+        # Taken and given back at once: it fails if a plain run has got there first.
+        lease = self.journals.lease(lock, self.lease)
+        return stored, Change(key=lock, lease=lease, take=True, release=True, writes=writes)
+
+    def running_term(self, story: Story) -> float:
+        return max(story.opened.keep, OLD_LEASE_SECONDS)
+
+    def closing(self, story: Story, chat: Stored | None, data: dict[str, Any]) -> Change:
+        """The change that ends a run whose last entry is folded, and frees its conversation."""
+        writes: Sequence[Write] = ()
+        if chat is not None and chat.holder == story.key.id:
+            ends = {name: data[name] for name in ("document", "model")}
+            story.follow(chat.value.messages)
+            writes = chat.changed(replace(chat.value, messages=story.state.lasting(), **ends))[1]
+        elif chat is not None:
+            log.error("The run %r lost its conversation, which lacks its turns", story.key.id)
+        ended = {"state": "ended", "lane": lane(None), "queue": "", "due_in": story.opened.keep}
+        return Change(key=story.key, data=data, writes=writes, **ended)  # type: ignore[arg-type]
+
+    async def end(self, story: Story, ended: Ended) -> None:
+        """End a run from outside. Its worker, if it has one, loses the lease."""
+        chat = None if story.earlier is None else await self.conversation(story)
+        request, at = story.data["request"], story.length
+        ended.cut = story.narrator.take_shown()
+        story.add(closed := Closed(ended, None))
+        data = {name: request[name] for name in ("document", "model")}
+        change = self.closing(story, chat, data | {"usage": story.data.get("usage")})
+        change.force, change.at, change.entries = True, at, [dump(closed)]
+        await self.commit(story, change)
+
+    async def decide(self, story: Story, decisions: Sequence[Decided]) -> None:
+        change = Change(key=story.key, at=story.length, entries=list(map(dump, decisions)))
+        if story.status == "waiting":  # Or else its next attempt will find them.
+            change.state, change.due_in = "queued", 0
+        for decided in decisions:
+            story.add(decided)
+        await self.commit(story, change)
+
+    async def expire(self, key: Key) -> bool:
+        """Delete a run that ended long ago, or end a wait as a denial. Say if it can go on."""
+        head, entries = await self.journals.read(key)
+        try:
+            if head is None or not head.due or head.state not in ("ended", "waiting"):
+                return False
+            if head.state == "ended":
+                await self.journals.commit(Change(key=key, at=head.length, delete=True))
+                return False
+            story = Story(key)
+            story.read(entries)
+            story.status, why = head.state, "Nobody decided in time."
+            await self.decide(story, [Decided(call.id, False, why) for call in story.pending()])
+        except ConflictError:
+            return False  # Another worker was quicker.
+        return True
+
+    async def commit(self, story: Story, change: Change, *more: Change) -> None:
+        await self.journals.commit(change, *more)
+        story.status = change.state or story.status
+        story.data = story.data if change.data is None else change.data
+        self.watchers.tell(story.key)
+
+
+def missing(id: object) -> NotFoundError:
+    return NotFoundError(f"There is no run {id!r:.60}. Check the id; it may have expired.")
