@@ -136,7 +136,9 @@ def test_a_fastapi_dependency_gives_async_and_sync_routes_their_request():
 
 
 def test_a_flask_session_names_the_owner_for_a_streamed_body():
-    exec(example("WSGIMiddleware"), names := {"RequestContext": RequestContext})
+    exec(
+        example("WSGIMiddleware"), names := {"RequestContext": RequestContext, "__name__": __name__}
+    )
     site = names["site"]
     site.get("/")(lambda: (current_context().owner for _ in range(2)))
     browser = site.test_client()

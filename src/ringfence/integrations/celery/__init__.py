@@ -8,5 +8,7 @@ except ImportError as error:
     raise missing_extra("celery") from error
 
 from ringfence.integrations.celery.app import install
+from ringfence.integrations.celery.header import HEADER as HEADER
+from ringfence.integrations.celery.header import MAX_HEADER_CHARS as MAX_HEADER_CHARS
 
 __all__ = ["install"]
