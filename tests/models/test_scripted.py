@@ -1,10 +1,15 @@
 import asyncio
+import copy
+import pickle
+from dataclasses import dataclass
 
 import pytest
+from pydantic import BaseModel, Field
 
+from ringfence import Agent, Hook, RequestContext, ToolError
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import Message, ModelReply, ScriptedModel, ToolCall
-from tests.models.asking import PROMPT, ask
+from tests.models.asking import PROMPT, add, ask
 
 SAID = Message("assistant", "Said")
 
@@ -48,8 +53,124 @@ async def test_latency_holds_the_reply_back():
 
 
 @pytest.mark.parametrize(
-    "steps", ["text", print, [7], [["text"]], [ToolCall("a", {"b": object()})]]
+    "steps",
+    [
+        "text",
+        print,
+        [7],
+        [["text"]],
+        [ToolCall("a", {"b": object()})],
+        {"a": 1},
+        [{"a": object()}],
+        [[ToolCall("a"), {}]],
+        [ModelError],
+    ],
 )
 def test_a_bad_script_is_refused(steps):
     with pytest.raises(UsageError):
         ScriptedModel(steps)
+
+
+class Triage(BaseModel):
+    level: int = Field(alias="Level")
+
+
+@dataclass
+class Point:
+    x: int
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(Triage, Triage(Level=2)), (list[Point], [Point(1)]), (dict, {"a": "é"})]
+)
+def test_a_step_can_be_a_typed_answer(kind, value):
+    model = ScriptedModel(["Not JSON.", value], strict=True)
+    assert Agent(model=model, output=kind).run_sync("Hi").output == value
+
+
+class Odd(Exception):
+    def __init__(self, *, why):
+        super().__init__(why, 2)
+        self.why = [why]
+
+
+@pytest.mark.parametrize("error", [ModelError("429", status=429), Odd(why="a"), OSError(2, "No")])
+async def test_no_exception_object_is_raised_twice(error):
+    for model in (ScriptedModel([error]), ScriptedModel([lambda _: error])):
+        one, two = await asyncio.gather(ask(model), ask(model), return_exceptions=True)
+        assert len({id(one), id(two), id(error)}) == 3
+        assert (type(one), str(one), vars(one)) == (type(error), str(error), vars(error))
+        assert getattr(one, "why", []) is not getattr(two, "why", None)
+    assert error.__traceback__ is None
+
+
+class Retry(Hook):
+    def __init__(self, runs):
+        self.everyone, self.errors = asyncio.Barrier(runs), []
+
+    async def on_model(self, ctx, request, proceed):
+        while True:
+            try:
+                return await proceed(request)
+            except (ModelError, TimeoutError) as error:
+                self.errors.append(type(error))
+                await self.everyone.wait()
+
+
+async def test_each_run_meets_each_error_once_and_a_retry_gets_the_next_step():
+    steps = [ToolCall("add", {"a": 1}), ModelError("429"), TimeoutError, "Done."]
+    agent = Agent(model=ScriptedModel(steps, strict=True), tools=[add], hooks=[retry := Retry(3)])
+    results = await asyncio.gather(*(agent.run("Hi") for _ in range(3)))
+    assert [result.output for result in results] == ["Done."] * 3
+    assert retry.errors == [ModelError] * 3 + [TimeoutError] * 3
+
+
+def test_an_owner_who_runs_the_prompt_again_gets_past_the_error_and_nobody_else_does():
+    def outcome(owner, prompt="Hi"):
+        try:
+            return agent.run_sync(prompt, ctx=RequestContext(owner=owner)).output
+        except ModelError:
+            return "error"
+
+    agent = Agent(model=ScriptedModel([ModelError("429"), "Done."]))
+    assert [outcome("ada"), outcome("bob"), outcome("ada", "Other")] == ["error"] * 3
+    assert [outcome("ada"), outcome("ada"), outcome("bob")] == ["Done.", "error", "Done."]
+
+
+async def test_a_script_can_be_copied_and_pickled():
+    model = ScriptedModel([ModelError("429"), "Done."], strict=True)
+    assert copy.deepcopy(model) is model
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ModelError):
+            await ask(each)
+        assert (await ask(each)).message.content == "Done."
+
+
+def crash():
+    raise KeyError("secret")
+
+
+def decline():
+    raise ToolError("Try another way.")
+
+
+@pytest.mark.parametrize(
+    ("steps", "why"),
+    [
+        ([ToolCall("ad"), "Done."], "calls 'ad', .* The tools are: add, crash"),
+        ([ToolCall("add", {"a": "x"}), "Done."], "Bad arguments for add"),
+        ([[ToolCall("crash"), ToolCall("add", {"a": 1})], "Done."], "crash failed with KeyError"),
+        (["Done.", ToolCall("add")], "Step 2 .* not used: a call to add"),
+        ([ToolCall("add", {"a": 1})], "needs step 2"),
+    ],
+)
+def test_a_strict_script_fails_where_a_plain_one_goes_on(steps, why):
+    with pytest.raises(AssertionError, match=why):
+        Agent(model=ScriptedModel(steps, strict=True), tools=[add, crash]).run_sync("Hi")
+    plain = Agent(model=ScriptedModel([*steps, "Done."]), tools=[add, crash])
+    assert plain.run_sync("Hi").output == "Done."
+
+
+def test_a_tool_may_turn_a_strict_script_down_on_purpose():
+    model = ScriptedModel([ToolCall("decline"), "Sorry."], strict=True)
+    assert Agent(model=model, tools=[decline]).run_sync("Hi").output == "Sorry."

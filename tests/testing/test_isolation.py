@@ -7,13 +7,14 @@ import textwrap
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ringfence import Agent, RequestContext, RequestVar, ToolCall, current_context, tool
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models import ScriptedModel
-from ringfence.testing import acheck_isolation, check_isolation
+from ringfence.testing import acheck_isolation, check_isolation, override_model
 from ringfence.testing.leaks import reach
 
 
@@ -432,3 +433,48 @@ def test_work_must_be_a_function():
     for work in (None, asyncio.sleep(0)):
         with pytest.raises(UsageError, match="uncalled"):
             check_isolation(work)
+
+
+def test_each_value_is_shown_with_its_path(load):
+    app = load("""
+        import collections, threading
+        class Box:
+            __slots__ = ("slot",)
+        class Service:
+            def __init__(self): self.rows, self.box = [{"tags": set()}], Box()
+        service, local, keys, many = Service(), threading.local(), {}, {}
+        def make():
+            kept = collections.deque()
+            return lambda value: kept.append(value)
+        keep = make()
+        def work(ctx):
+            service.rows[0]["tags"].add(ctx.owner)
+            service.box.slot = {(1, 2): ctx.document}
+            keep(ctx.model)
+            keys[ctx.owner, 1] = local.who = 1, ctx.owner
+            many.update(dict.fromkeys("abcde", ctx.owner))
+            return {"service": service}
+    """)
+    text = failure(app.work)
+    service = "service.rows[0]['tags'], app.tools.service.box.slot[(1, 2)]"
+    for path in (
+        f"at app.tools.{service}\n",
+        "at app.tools.keep.__closure__[0].cell_contents[0]\n",
+        "app.tools.keys.keys()[0]",
+        "['who'][1]\n",
+        "app.tools.many['d'], …\n",
+        "at result['service'].rows[0]['tags']",
+    ):
+        assert path in text
+
+
+def test_under_an_override_the_check_uses_its_model_and_follows_a_plain_thread():
+    def work(ctx):
+        with ThreadPoolExecutor(1) as pool:
+            answers.append(pool.submit(AGENT.run_sync, "Read it.", ctx=ctx).result().output)
+
+    answers = []
+    check_isolation(work, requests=2)
+    with override_model(["Overridden."]):
+        check_isolation(work, requests=2)
+    assert [answer.split("-")[0] for answer in answers] == ["document"] * 2 + ["Overridden."] * 2

@@ -1,33 +1,10 @@
 """The plugin, tested by running pytest itself."""
 
-import os
 import re
-import subprocess
-import sys
-import textwrap
-
-import pytest
 
 ASYNCIO = ("-p", "pytest_asyncio.plugin", "-o", "asyncio_default_fixture_loop_scope=function")
 ANYIO = ("-p", "anyio.pytest_plugin")
 SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "4")
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(source, *options, autoload=False):
-        (tmp_path / "test_sample.py").write_text(textwrap.dedent(source))
-        env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-        if not autoload:
-            env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-            options = ("-p", "ringfence", *options)
-        command = [sys.executable, "-m", "pytest", "-q", "--strict-markers", "-Werror", *options]
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        print(done.stdout, done.stderr)
-        last = done.stdout.strip().rpartition("\n")[2]
-        return {kind: int(n) for n, kind in re.findall(r"(\d+) (\w+?)s?\b", last)}, done.stdout
-
-    return run
 
 
 SUITE = """
@@ -250,3 +227,111 @@ def test_model_calls_are_refused_even_when_the_error_is_swallowed(run):
     counts, output = run(source, "--ringfence-no-model-calls")
     assert counts == {"passed": 2, "failed": 2}
     assert re.search("OpenAIModel.*was refused(?s:.*)AnthropicModel.*was refused", output)
+
+
+def test_one_option_gives_every_test_a_request_and_unittest_gets_it_too(run):
+    source = """
+        import unittest, pytest
+        from ringfence import Agent, current_context, testing
+        owners = set()
+
+        @pytest.mark.parametrize("n", [1, 2])
+        def test_plain(n):
+            assert current_context().owner not in owners
+            owners.add(current_context().owner)
+
+        async def test_async():
+            assert current_context().owner not in owners
+
+        @pytest.fixture
+        def scripted():
+            with testing.override_model(["Scripted."]):
+                yield
+
+        @pytest.mark.usefixtures("scripted")
+        @pytest.mark.request_context(owner="ada")
+        class TestAsync(unittest.IsolatedAsyncioTestCase):
+            async def asyncSetUp(self):
+                current_context().document = "a"
+
+            async def test_it(self):
+                assert (current_context().owner, current_context().document) == ("ada", "a")
+                assert (await Agent().run("Hi")).output == "Scripted."
+
+            @unittest.expectedFailure
+            async def test_its_own_failure_stands(self):
+                from ringfence.models import ScriptedModel
+                ScriptedModel(["unused"], strict=True)
+                assert False
+    """
+    options = ("--ringfence-context", "--ringfence-no-open-contexts", "-o", "asyncio_mode=auto")
+    assert run(source, *ASYNCIO, *options)[0] == {"passed": 4, "xfailed": 1}
+
+
+def test_the_contexts_that_ringfence_makes_for_itself_are_not_the_tests_to_close(run):
+    source = """
+        import asyncio
+        from ringfence import Agent, Budget, RequestContext, RunRegistry
+        from ringfence.integrations import job
+        from ringfence.models import ScriptedModel
+        agent = Agent(model=ScriptedModel(["Hello."]))
+
+        def snapshot():
+            with RequestContext(owner="ada") as ctx: return ctx.snapshot()
+
+        def test_a_registry():
+            async def main():
+                async with RunRegistry() as runs:
+                    await runs.start(agent, "Hi").result()
+            asyncio.run(main())
+
+        def test_a_job():
+            assert job(budget=Budget(max_turns=1))(lambda ctx: agent.run_sync("Hi"))(snapshot())
+
+        def test_what_the_test_restores_is_its_own():
+            RequestContext.restore(snapshot())
+
+        def test_and_so_is_a_fork(request_context):
+            request_context.fork()
+    """
+    counts, output = run(source, "--ringfence-no-open-contexts")
+    assert counts == {"passed": 2, "failed": 2}
+    assert re.findall(r"^FAILED \S+::(\w+)", output, re.M) == [
+        "test_what_the_test_restores_is_its_own",
+        "test_and_so_is_a_fork",
+    ]
+
+
+def test_a_strict_script_fails_its_test_whatever_the_app_catches(run):
+    source = """
+        import pytest
+        from ringfence import Agent, ToolCall, detach
+        from ringfence.models import ScriptedModel
+
+        def strict(*steps): return ScriptedModel(steps, strict=True)
+        def lookup(): return "found"
+        SHARED = strict(ToolCall("lookup"), "Done.")
+
+        def app(model, **options):
+            try: return Agent(model=model, **options).run_sync("Hi")
+            except Exception: return None
+
+        @pytest.fixture(scope="module")
+        def for_later(): return strict("Later.")
+
+        @pytest.fixture
+        def never_asked(): return strict("Never.")
+
+        def test_good(for_later): assert app(SHARED, tools=[lookup]).output == "Done."
+        def test_bad_stops_short(): app(SHARED, tools=[lookup], max_turns=1)
+        def test_bad_swallowed(): detach(app)(strict(ToolCall("lokup"), "Done."))
+        def test_bad_unused(never_asked): pass
+        def test_good_again(for_later): assert app(for_later).output == "Later."
+        def test_good_as_it_is_expected():
+            with pytest.raises(AssertionError):
+                Agent(model=SHARED).run_sync("Hi")
+    """
+    counts, output = run(source)
+    assert counts == {"passed": 3, "failed": 3}
+    assert len(re.findall(r"^FAILED \S+::test_bad", output, re.M)) == 3
+    assert re.search("Step 2 .* not used: 'Done.'(?s:.*)'lokup'(?s:.*)not used: 'Never.'", output)

@@ -13,7 +13,7 @@ from weakref import ref
 
 from ringfence._messages import Message, ModelReply, ModelRequest, ToolCall
 from ringfence.context import RequestContext
-from ringfence.context.current import get_current
+from ringfence.context.inner import get_current
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.steps import Step, described, fresh, is_function, played, sealed
 from ringfence.models.watch import Watch, fail, unused, watches, watching
@@ -63,6 +63,9 @@ class ScriptedModel:
 
     def __deepcopy__(self, memo: object) -> ScriptedModel:
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watches": ()}  # Another process cannot report to this one's test.
 
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Play the step for this turn. Running out of steps is a `ModelError`."""

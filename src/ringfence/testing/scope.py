@@ -9,7 +9,7 @@ from os import urandom
 from typing import Any
 
 from ringfence.context import RequestContext, inner
-from ringfence.context.current import current
+from ringfence.context.inner import current
 from ringfence.models.substitute import substitute
 from ringfence.models.watch import Watch, watching
 from ringfence.testing.model_calls import refusing_calls

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.loops import call_in
 from ringfence.context import RequestContext
-from ringfence.context.current import current
+from ringfence.context.inner import current
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models.substitute import substitute
 from ringfence.testing.leaks.interleave import ReplayLoop, shuffled, stumble
@@ -43,10 +43,10 @@ def check_isolation(
     Args:
         work: Sync, which runs on threads, or async, which runs on tasks. It should use its context
             as your application does, and return what the request would get back.
-        requests: How many run at once.
-        seed: Decides the interleaving of tasks. The same seed replays it.
+        requests: How many run at once, from 2 to 1,000.
+        seed: Decides the order of tasks and timers. The same seed replays it.
         threads: Give each async request a thread and an event loop of its own.
-        allow: Dotted names of stores that are shared on purpose, or of whole modules.
+        allow: Dotted names of stores or attributes that are shared on purpose, or of whole modules.
         timeout: Seconds to wait for the requests.
 
     Raises:

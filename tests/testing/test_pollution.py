@@ -1,0 +1,236 @@
+"""`--ringfence-no-pollution`, on a project that uses nothing else of ringfence."""
+
+import re
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from ringfence.testing.plugin.pollution import Pollution
+from ringfence.testing.state.project import Project
+
+OPTION = "--ringfence-no-pollution"
+STATE = """
+import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
+import queue, threading, types, weakref
+import cachetools, flask, pydantic
+
+count, names, table, tags = 0, [], {"a": {"b": [1]}, (1, object()): 2}, {"x"}
+day, ids, raw, text = datetime.date(2020, 1, 1), itertools.count(), bytearray(), io.StringIO()
+line, local, space = queue.Queue(), threading.local(), types.SimpleNamespace(a=1)
+user, view = contextvars.ContextVar("user"), types.MappingProxyType({"a": []})
+site, ttl, log = flask.Flask("app"), cachetools.TTLCache(9, 99), logging.getLogger("app")
+weak, plugins, hits, metrics = weakref.WeakSet(), {}, 0, []
+bound = functools.partial(print, [])
+
+class Runner:
+    runs, total = [], 0
+    def __init__(self): self.recent = collections.deque()
+    @staticmethod
+    def remember(value, seen=[]): seen.append(value)
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    level: int = 0
+
+class Settings(pydantic.BaseModel):
+    debug: bool = False
+
+class Color(enum.Flag):
+    RED, BLUE = 1, 2
+
+class Lazy:
+    def __getattribute__(self, name): raise SystemExit("the check ran an object's code")
+
+def counter():
+    n = 0
+    def more():
+        nonlocal n
+        n += 1
+    return more
+
+@functools.cache
+def load(name): return name
+
+runner, slotted, settings, lazy, more = Runner(), Slotted(), Settings(), Lazy(), counter()
+names_of = {"self": lambda: 0}
+names_of["cycle"] = names_of
+"""
+DIRTY = {
+    "state.count += 1": "count went from 0 to 1",
+    "names.append(1)": "names[0] was added",
+    "state.table['a']['b'][0] = 2": "table['a']['b'][0] went from 1 to 2",
+    "state.names_of['me'] = state.names_of.pop('self')": "names_of['me'] was added",
+    "state.tags.clear()": "tags['x'] was removed",
+    "state.new = None": "new was added",
+    "state.day = state.day.replace(day=2)": "day was replaced",
+    "next(state.ids)": "ids.next went from 'count(0)' to 'count(1)'",
+    "state.raw.append(97)": "raw.bytes went from b'' to b'a'",
+    "state.text.write('a')": "text.getvalue() went from '' to 'a'",
+    "state.line.put(1)": "line.queue[0] was added",
+    "state.local.who = 1": "local.who was added",
+    "state.space.a = True": "space.a went from 1 to True",
+    "state.user.set('ada')": "user.get() went from None to 'ada'",
+    "state.view['a'].append(1)": "view.mapping['a'][0] was added",
+    "state.bound.args[0].append(1)": "bound.args[0][0] was added",
+    "state.site.config['TESTING'] = True": "site.config['TESTING'] went from False to True",
+    "state.ttl['a'] = 1": "ttl._Cache__data['a'] was added",
+    "state.Runner.runs.append(1)": "Runner.runs[0] was added",
+    "state.Runner.__init__ = lambda self: None": "Runner.__init__ was replaced",
+    "state.Runner.remember(1)": "Runner.remember.__func__.__defaults__[0][0] was added",
+    "state.runner.recent.append(1)": "runner.recent[0] was added",
+    "state.slotted.level = 1": "slotted.level went from 0 to 1",
+    "state.settings.debug = True": "settings.debug went from False to True",
+    "state.more()": "more.<closure>.n went from 0 to 1",
+    "state.load('a')": "load.cache_info().currsize went from 0 to 1",
+}
+CLEAN = (
+    "monkeypatch.setattr(state, 'count', -1); monkeypatch.delitem(state.table, 'a')",
+    "state.table['z'] = 1; del state.table['z']",
+    "state.table = dict(reversed(state.table.items())); state.runner = copy.deepcopy(state.runner)",
+    "state.day = copy.deepcopy(state.day); state.log.warning('a'); state.weak.add(Kept)",
+    "state.Color(3); copy.copy(state.slotted); state.Runner.__annotations__; warnings.warn('a')",
+    "state.site.test_client().get('/'); state.Settings.model_json_schema()",
+    "import app.plugin; assert state.plugins",
+    "monkeypatch.setattr(state, 'count', -1); import app.other",
+    "state.hits += 1; state.Runner.total += 1; noisy.seen.append(1); state.metrics.append(1)",
+)
+SUITE = """
+import copy, warnings, pytest
+from app import noisy, state
+from app.state import metrics, names
+class Kept: pass
+
+@pytest.mark.parametrize("n", range(%d))
+def test_dirty(n): exec(%r[n])
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("n", range(%d))
+def test_clean(n, monkeypatch): exec(%r[n])
+
+def test_first_import():
+    from app import late
+    late.seen.append(1)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    def write(**files):
+        for name, text in files.items():
+            path = tmp_path / ("pyproject.toml" if name == "settings" else f"app/{name}.py")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+
+    write(__init__="", settings="")
+    return write
+
+
+def findings(output):
+    """For each test that failed, its lines."""
+    parts = re.split(r"^_+ (.+?) _+$", output.partition("short test summary")[0], flags=re.M)[1:]
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return {name: re.findall(r"^  - (.*)", text, re.M) for name, text in pairs}
+
+
+@pytest.mark.parametrize("options", [(), ("-p", "xdist", "-p", "pytest_randomly", "-n", "2")])
+def test_each_kind_of_change_fails_its_own_test_by_name_in_any_order(run, project, options):
+    allowed = ["app.state.hits", "app.state.Runner.total", "app.state.metrics", "app.noisy", "a.b"]
+    project(
+        state=STATE,
+        settings=f"[tool.ringfence]\npollution-allow = {allowed}\nother = 1",
+        plugin="from app import state\nstate.plugins['one'] = 1",
+        other="from app import plugin",
+        late="seen = []",
+        noisy="seen = []",
+    )
+    counts, output = run(SUITE % (len(DIRTY), [*DIRTY], len(CLEAN), CLEAN), OPTION, *options)
+    found = findings(output)
+    assert counts == {"passed": len(CLEAN), "failed": len(DIRTY) + 1}
+    assert found["test_first_import"] == ["app.late.seen[0] was added"]
+    for number, line in enumerate(DIRTY.values()):
+        assert f"app.state.{line}" in found[f"test_dirty[{number}]"]
+
+
+def test_fixtures_markers_and_tests_that_put_things_right(run, project):
+    project(state="mode, level, seen = 'plain', 0, []", late="")
+    source = """
+        import unittest, pytest
+        from app import state
+
+        @pytest.fixture(scope="module", params=["a", "b"])
+        def wide(request):
+            state.mode = request.param
+            yield
+            state.mode, state.level = "plain", 0
+
+        @pytest.fixture
+        def careless(): state.seen.append(1)
+
+        def test_under_a_wide_fixture(wide): assert state.mode != "plain"
+        def test_bad_fixture(careless): pass
+        def test_puts_it_right(): state.seen.clear()
+        def test_bad_again(): state.seen.append(2)
+
+        def test_bad_before_an_import():
+            state.level = 5
+            import app.late
+
+        @pytest.mark.allow_pollution
+        def test_allowed(): state.level = 6
+        def test_after_the_allowed(): pass
+
+        def test_bad_and_failing():
+            state.level = 7
+            assert 0, "its own failure"
+
+        def test_bad_many():
+            for n in range(25): setattr(state, f"v{n}", n)
+
+        class TestCase(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): cls.shared = []
+            def test_good(self): self.mine = 1
+            def test_bad_class(self): self.shared.append(1)
+
+        def test_bad_though_the_wide_teardown_hides_it(): state.level = 8
+    """
+    counts, output = run(source, OPTION)
+    assert counts == {"passed": 6, "failed": 7}
+    assert all("test_bad" in name and lines for name, lines in findings(output).items())
+    assert re.search("its own failure(?s:.*)level went from 6 to 7(?s:.*)and 5 more", output)
+
+
+def test_an_installed_package_is_watched_if_named_and_another_runner_gets_an_error(run, tmp_path):
+    (installed := tmp_path / "env/site-packages").mkdir(parents=True)
+    for name in ("mine", "theirs"):
+        (installed / f"{name}.py").write_text("seen = []")
+    (tmp_path / "pyproject.toml").write_text('[tool.ringfence]\npollution-packages = ["mine"]')
+    (tmp_path / "conftest.py").write_text("def pytest_runtest_protocol(): pass")
+    source = """
+        import mine, theirs
+        def test_it(): mine.seen.append(1), theirs.seen.append(1)
+    """
+    counts, output = run(source, OPTION, "-o", f"pythonpath={installed}")
+    assert counts == {"passed": 1, "error": 1}
+    assert list(findings(output).values()) == [["mine.seen[0] was added"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("[tool.ringfence]\npollution-alow = []", "Use pollution-allow or"),
+        ("[tool.ringfence]\npollution-allow = 'app'", "a list of dotted names"),
+        ("[tool]\nringfence = 1", "Cannot read"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, text, why):
+    (tmp_path / "pyproject.toml").write_text(text)
+    with pytest.raises(pytest.UsageError, match=why):
+        Pollution(SimpleNamespace(rootpath=tmp_path / "tests"))
+
+
+def test_with_no_settings_file_the_root_is_the_project(tmp_path):
+    project = Project.at(tmp_path)
+    assert project.owns("app", str(tmp_path / "app.py"))
+    assert not project.owns("app", str(tmp_path.parent / "app.py"))
