@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from inspect import getattr_static
 from itertools import chain
@@ -130,8 +130,16 @@ class Picture:
                     a, b = (node.contents.get(place, _ABSENT) for node in (before, after))
                     # A library's object fills its own attributes in on first use.
                     lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
+                    if a is _ABSENT and issubclass(type(old), defaultdict):
+                        lazy = later._is_hollow(b)  # A read alone puts it there.
                     if not lazy and (a is not b or id(a) in self._nodes):
                         queue.append(((path, place), a, b))
+
+    def _is_hollow(self, item: object, depth: int = 3) -> bool:
+        node = self._nodes.get(id(item))
+        if node is None or not depth or not issubclass(type(item), reading.COLLECTIONS):
+            return False
+        return all(self._is_hollow(value, depth - 1) for value in node.contents.values())
 
 
 def _is_data(value: object) -> bool:
