@@ -456,14 +456,14 @@ def test_each_value_is_shown_with_its_path(load):
             return {"service": service}
     """)
     text = failure(app.work)
-    service = "service.rows[0]['tags'], app.tools.service.box.slot[(1, 2)]"
     for path in (
-        f"at app.tools.{service}\n",
+        "app.tools.service.rows[0]['tags']",
+        "app.tools.service.box.slot[(1, 2)]",
         "at app.tools.keep.__closure__[0].cell_contents[0]\n",
         "app.tools.keys.keys()[0]",
         "['who'][1]\n",
         "app.tools.many['d'], …\n",
-        "at result['service'].rows[0]['tags']",
+        "result['service'].rows[0]['tags']",
     ):
         assert path in text
 

@@ -78,7 +78,10 @@ class Cassette:
 
     def _reply(self, saved: dict[str, Any]) -> ModelReply:
         counts = {name: saved[name] for name in _COUNTS}
-        return ModelReply(load_message(saved["message"]), model=self, **counts)
+        # Unlike a call in a history, one in a reply may have no id.
+        calls = [{"id": "", **call} for call in dict(saved["message"]).get("tool_calls", ())]
+        message = load_message({**saved["message"], "tool_calls": calls})
+        return ModelReply(message, model=self, **counts)
 
     def _read(self) -> dict[str, Any]:
         tape: dict[str, Any] = {"version": FORMAT, "run": self._run, "tests": [], "turns": []}
