@@ -452,7 +452,7 @@ def test_each_value_is_shown_with_its_path(load):
             service.box.slot = {(1, 2): ctx.document}
             keep(ctx.model)
             keys[ctx.owner, 1] = local.who = 1, ctx.owner
-            many.update(dict.fromkeys("abcde", ctx.owner))
+            many.update({key: ctx.owner + key for key in "abcde"})
             return {"service": service}
     """)
     text = failure(app.work)

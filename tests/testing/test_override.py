@@ -5,6 +5,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 import pytest
@@ -81,9 +82,10 @@ async def test_it_reaches_detached_work_and_a_registry_run_that_outlives_it():
 def test_it_reaches_a_job_also_on_a_schedulers_own_threads():
     answers, scheduler = queue.Queue(), BackgroundScheduler()
     snapshot = RequestContext(owner="ada").snapshot()
+    now = {"next_run_time": datetime.now(), "misfire_grace_time": None}
     with override_model(["scripted"]):
         nightly(snapshot, answers)
-        scheduler.add_job(nightly, args=[snapshot, answers])
+        scheduler.add_job(nightly, "interval", [snapshot, answers], days=1, **now)
         scheduler.start()
         try:
             assert [answers.get(timeout=30), answers.get(timeout=30)] == ["scripted"] * 2
