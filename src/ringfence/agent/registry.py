@@ -7,13 +7,13 @@ import sys
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from contextvars import Context
 from functools import partial
 from threading import Lock
 from time import monotonic
 from typing import Any, Self
 
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.substitute import empty_context
 from ringfence.agent.agent import Agent, Prompt
 from ringfence.agent.conversations.conversation import Conversation
 from ringfence.agent.events import Event
@@ -71,7 +71,7 @@ class RunRegistry:
         """
         own = (ctx or get_current() or RequestContext()).fork(values=values)
         # An empty Context, so that the run keeps nothing else of its caller's but its trace.
-        context = Context()
+        context = empty_context()
         otel: Any = sys.modules.get("opentelemetry.context")  # If not loaded, there is no trace.
         if hasattr(otel, "attach"):
             context.run(otel.attach, otel.get_current())
