@@ -27,8 +27,9 @@ def test_each_owner_finds_its_own_state_or_an_error(name):
 
 
 def test_the_specification_shows_the_same_table():
-    rows = [["Across", *KINDS], ["---"] * (len(KINDS) + 1)]
+    rows = [["Across", *KINDS]]
     for name, (_, refused) in WAYS.items():
         rows.append([name, *("✗" if kind in refused else "✓" for kind in KINDS)])
-    table = "".join(f"|{'|'.join(row)}|\n" for row in rows)
+    head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
+    table = head + "|---" * len(rows[0]) + "|\n" + "".join(body)
     assert f"\n{table}\n" in SPECIFICATION.read_text("utf-8"), table

@@ -35,7 +35,14 @@ def waits_for(lock, job):
 
 def in_fork(check):
     """Whether the check holds in a forked child. One that hangs is killed."""
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not check()))
+
+    def run():
+        holds = check()
+        if (coverage := sys.modules.get("coverage")) and (measured := coverage.Coverage.current()):
+            measured.save()  # The child runs no exit handler.
+        sys.exit(not holds)
+
+    child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     child.join(30)
     child.kill()

@@ -4,11 +4,14 @@ import asyncio
 import gc
 import inspect
 import pickle
+from collections.abc import AsyncIterable
 from contextlib import aclosing
 from contextvars import Context
 from functools import partial
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from ringfence import RequestContext, active_document, carry, current_context, detach, isolated
 from ringfence.errors import ContextClosedError, UsageError
@@ -204,3 +207,16 @@ def test_a_reader_that_is_running_elsewhere_gets_an_error_and_never_a_wrong_owne
             owner()
 
     Context().run(read)
+
+
+def test_a_streaming_route_can_be_isolated():
+    app = FastAPI()
+
+    @app.get("/")
+    @isolated
+    async def answer(user: str) -> AsyncIterable[str]:
+        with RequestContext(owner=user):
+            yield owner()
+            yield owner()
+
+    assert TestClient(app).get("/?user=ada").text.split() == ['"ada"'] * 2

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ringfence import RequestContext, RequestVar, active_document, current_context
+from ringfence import PromptCache, RequestContext, RequestVar, active_document, current_context
 from ringfence.context import inner
 from ringfence.errors import ContextClosedError, UsageError
 
@@ -28,18 +28,25 @@ def test_a_context_goes_to_one_caller_only():
     assert not one.closed
 
 
-def test_the_mark_changes_with_what_travels_and_a_closed_context_has_a_snapshot():
-    with RequestContext(owner="ada") as ctx:
-        marks = [inner.portable_mark(ctx)]
-        for change in (notes.get, lambda: notes.get().append(1), lambda: active_document.set("d")):
-            change()
-            marks.append(inner.portable_mark(ctx))
-        RequestVar("local").set(1)
-        assert (len(set(marks)), inner.portable_mark(ctx)) == (4, marks[-1])
-    assert inner.snapshot(ctx)["values"] == {"notes": [1]}
-    assert inner.last_value(ctx, active_document) == "d"
+def test_a_closed_context_has_a_snapshot_from_which_a_run_resumes():
+    with RequestContext(owner="ada", document="d", model=(model := object())) as ctx:
+        notes.get().append(1)
+    saved = inner.snapshot(ctx)
+    assert (saved["model"], inner.last_value(ctx, active_document)) == (None, "d")
     with pytest.raises(ContextClosedError):
         ctx.snapshot()
+    whole, part = (RequestContext(model=model).child() for _ in range(2))
+    inner.resume_values(whole, saved)
+    inner.resume_values(part, {"values": saved["values"]})
+    assert (whole.document, whole.model, notes.get(ctx=whole)) == ("d", model, [1])
+    assert (part.document, notes.get(ctx=part)) == (None, [1])
+
+
+def test_an_offered_cache_does_not_replace_one():
+    ctx, first = RequestContext(), PromptCache()
+    inner.offer_cache(ctx, first)
+    inner.offer_cache(ctx, PromptCache())
+    assert ctx.prompt_cache is first
 
 
 async def test_the_tree_can_be_inspected():

@@ -4,7 +4,8 @@ from contextvars import Context
 
 import pytest
 
-from ringfence import Conversation, PromptCache, RequestContext, active_document
+from ringfence import PromptCache, RequestContext, Usage, active_document
+from ringfence.context import inner
 from ringfence.context.builds import Build
 from ringfence.context.keys import Key
 from ringfence.tools.queue import Ticket, TurnQueue
@@ -24,6 +25,7 @@ def step(coroutine):
         lambda ctx: ctx.__enter__(),
         lambda ctx: ctx._adopt(RequestContext()),
         lambda ctx: ctx._close_if_bare(),
+        lambda ctx: inner.claim(ctx, None),
     ],
 )
 def test_opening_and_closing(use):
@@ -53,6 +55,8 @@ def test_overriding_and_taking_a_snapshot():
     [
         lambda ctx: ctx.usage,
         lambda ctx: ctx.calls,
+        lambda ctx: ctx.remaining,
+        lambda ctx: ctx._meter.carry_in(Usage()),
         lambda ctx: ctx._meter.charge(1, 1, 0, None),
         lambda ctx: ctx._meter.record("tool", "ok"),
         lambda ctx: TurnQueue.of(ctx, "tool"),
@@ -86,8 +90,3 @@ def test_a_queue_of_calls():
     assert waits_for(queue._lock, lambda: step(queue.enter(0)))
     assert waits_for(queue._lock, lambda: queue.is_held_by((Ticket(),)))
     assert waits_for(queue._lock, lambda: queue.leave(queue._waiting[0]))
-
-
-def test_taking_a_conversation():
-    conversation = Conversation()
-    assert waits_for(conversation._lock, lambda: conversation.delete(RequestContext()))

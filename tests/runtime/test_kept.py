@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ import httpx
 import pytest
 
 from ringfence import Agent, RequestContext, ToolCall
+from ringfence._runtime import kept as kept_module
 from ringfence._runtime.loops import run_blocking
 from ringfence.models import ScriptedModel
 from tests.context.kit import finishes, in_fork
@@ -106,6 +108,27 @@ def test_nothing_of_one_run_reaches_the_next():
     kept = run_blocking(first())
     assert (log, signal.getsignal(signal.SIGUSR1)) == (["task", "generator"], signal.SIG_DFL)
     assert (run_blocking(second()), len(log)) == ((kept, None, None), 2)
+
+
+def test_a_run_knows_at_once_of_a_connection_that_closed_while_the_loop_stood_still():
+    ours, theirs = socket.socketpair()
+    reader, writer = run_blocking(asyncio.open_connection(sock=ours))
+    theirs.close()
+
+    async def look():
+        writer.close()
+        return reader.at_eof()
+
+    assert run_blocking(look())
+
+
+def test_a_loop_is_closed_even_if_no_thread_is_left(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError
+
+    monkeypatch.setattr(kept_module, "start_new_thread", refuse)
+    (kept := kept_module.KeptLoop()).close()
+    assert kept.loop.is_closed()
 
 
 def test_the_loop_keeps_no_request_alive():

@@ -152,6 +152,7 @@ def _close(loop: Any, pid: int) -> None:
 def _shut_down(loop: asyncio.AbstractEventLoop, ended: SimpleQueue[None]) -> None:
     try:
         with closing(loop):
-            loop.run_until_complete(loop.shutdown_asyncgens())
+            if asyncio._get_running_loop() is None:  # Under gevent this is only a greenlet.
+                loop.run_until_complete(loop.shutdown_asyncgens())
     finally:
         ended.put(None)
