@@ -67,6 +67,10 @@ class KeptLoop:
         self.clean = False
         try:
             return self._runner.run(_main(work, generators), context=context)
+        except KeyboardInterrupt:
+            self.loop.stop()  # The run's own order to stop may be queued, and would end the next.
+            self.loop.run_forever()
+            raise
         finally:
             self.loop.run_until_complete(self._sweep(generators, threads))
             work.close()  # In case it never began.
