@@ -8,6 +8,14 @@ Feature: MCP in both directions
     Then each loop hears its own owner's name from the MCP server
     And one MCP server process answered them all
 
+  Scenario: Two owners sign in to one hosted server
+    Given a hosted MCP server that wants OAuth, and lists other tools for each person
+    When Ada and Bob each sign in to it through one MCP manager
+    And their MCP tokens expire, and each makes 10 calls at once
+    Then each owner has their own MCP tools
+    And every MCP call carried its own owner's token
+    And each owner's MCP token was refreshed once
+
   Scenario Outline: A client's document and limits are its own
     Given an MCP server on HTTP with documents, and a tool that may be called once
     When Ada and Bob connect to it <how>, and each creates a document

@@ -3,6 +3,7 @@ import json
 import logging
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from behave import given, then, when
 
@@ -11,7 +12,18 @@ from ringfence.documents import Documents
 from ringfence.mcp import McpManager, McpServer
 from ringfence.models import ScriptedModel
 from ringfence.store import open_store
-from tests.mcp.support import HELLO, ROOT, SERVE, call, official_client, on_loopback, plain
+from tests.mcp.hosted import hosted, oauth_app
+from tests.mcp.support import (
+    HELLO,
+    ROOT,
+    SERVE,
+    call,
+    names,
+    official_client,
+    on_loopback,
+    plain,
+    use,
+)
 
 
 @given("an MCP manager with one server, which is told who makes each call")
@@ -112,3 +124,58 @@ def all_answered(context):
 def in_order(context):
     found = [reply["result"]["structuredContent"]["before"] for reply in context.replies]
     assert found == [None, *(f"doc-{n}" for n in context.sent[:-1])]
+
+
+@given("a hosted MCP server that wants OAuth, and lists other tools for each person")
+def hosted_server(context):
+    stack = ExitStack()
+    context.add_cleanup(stack.close)
+    context.host, context.pages = stack.enter_context(hosted()), {}
+    manager = McpManager(
+        {"h": {"url": context.host.url}},
+        oauth=oauth_app(open_store("memory:")),
+        sign_in=lambda ctx, server, url: context.pages.update({ctx.owner: url}),
+        meta=lambda ctx, server: {"owner": ctx.owner},
+    )
+    context.manager = stack.enter_context(manager)
+
+
+@when("Ada and Bob each sign in to it through one MCP manager")
+def both_sign_in(context):
+    async def sign_in(owner):
+        async with RequestContext(owner=owner) as ctx:
+            assert await context.manager.get_tools(ctx) == ()
+            back = await context.host.browse(context.pages[owner], owner)
+            await context.manager.finish_sign_in(ctx, back)
+            return await names(context.manager, ctx)
+
+    context.listed = {owner: asyncio.run(sign_in(owner)) for owner in ("ada", "bob")}
+
+
+@when("their MCP tokens expire, and each makes {count:d} calls at once")
+def race_a_refresh(context, count):
+    async def who(owner):
+        async with RequestContext(owner=owner) as ctx:
+            return json.loads(await use(context.manager, ctx, "mcp__h__who"))
+
+    async def race():
+        return await asyncio.gather(*map(who, context.callers))
+
+    context.host.access.clear()
+    context.callers = ["ada", "bob"] * count
+    context.answers = asyncio.run(race())
+
+
+@then("each owner has their own MCP tools")
+def own_tools(context):
+    assert context.listed == {o: ["who", "write", f"only_{o}"] for o in ("ada", "bob")}
+
+
+@then("every MCP call carried its own owner's token")
+def own_tokens(context):
+    assert context.answers == [[owner, owner] for owner in context.callers]
+
+
+@then("each owner's MCP token was refreshed once")
+def refreshed_once(context):
+    assert sorted(context.host.refreshed) == ["ada", "bob"]

@@ -48,7 +48,12 @@ async def exchange(grant):
 async def settings(store):
     """What the scenario has told the application's operator."""
     if "client_id" not in GIVEN:
-        return ServerSettings()
+        # Two of the suite's authorization servers fall short of what the SDK asks by default:
+        # one sends no `iss`, and one's metadata names another issuer.
+        return ServerSettings(
+            allow_fixed_redirect_uri="cimd" in SCENARIO,
+            skip_issuer_metadata_validation="metadata-backcompat" in SCENARIO,
+        )
     found = await OAuthApp("ringfence", store=store).auth(URL, user_id="operator").discover()
     client = RegisteredClient(
         issuer=found.authorization_server.issuer,
