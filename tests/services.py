@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+import time
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from glob import glob
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,6 +23,13 @@ from tests.support import free_port, missing
 @contextmanager
 def throwaway_postgres():
     """Run a server from the installed binaries, and yield its URL."""
+    with own_postgres() as server:
+        yield server.url
+
+
+@contextmanager
+def own_postgres():
+    """A server with a `url`, which is `down()` or `frozen()` for the length of a `with`."""
     found = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
     if not found:
         missing("PostgreSQL is not installed. Install it, or set RINGFENCE_TEST_POSTGRES to a URL.")
@@ -35,20 +46,101 @@ def throwaway_postgres():
         port = free_port()
         run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
         options = f"-h 127.0.0.1 -p {port} -k {folder} -c fsync=off -c max_connections=200"
-        run("pg_ctl", "start", "-w", "-l", f"{folder}/log", "-o", options)
+        start = partial(run, "pg_ctl", "start", "-w", "-l", f"{folder}/log", "-o", options)
+        stop = partial(run, "pg_ctl", "stop", "-w", "-m", "immediate")
+
+        @contextmanager
+        def down():
+            stop()
+            try:
+                yield
+            finally:
+                start()
+
+        @contextmanager
+        def frozen():
+            import psutil
+
+            first = psutil.Process(int(Path(folder, "data/postmaster.pid").read_text().split()[0]))
+            with ExitStack() as thaw:
+                first.suspend()  # before its children are listed, so that it starts no more
+                thaw.callback(first.resume)
+                for process in first.children():
+                    with suppress(psutil.NoSuchProcess):
+                        process.suspend()
+                        thaw.callback(process.resume)
+                yield
+
+        start()
         try:
-            yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+            url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+            yield SimpleNamespace(url=url, down=down, frozen=frozen)
         finally:
-            run("pg_ctl", "stop", "-w", "-m", "immediate")
+            stop()
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
-    """The URL of a server on which the tests may create databases."""
+def _fragile_server(_psycopg):
+    with own_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def fragile_postgres(_fragile_server):
+    """An empty database, on a server that the test may stop or freeze."""
+    with _database(_fragile_server.url) as url:
+        yield SimpleNamespace(**vars(_fragile_server) | {"url": url})
+
+
+@pytest.fixture
+def pgbouncer_url(fragile_postgres):
+    """An empty database behind PgBouncer in transaction mode, with two server connections."""
+    if not (program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")):
+        missing("PgBouncer is not installed. Install it.")
+    parts, port = urlsplit(fragile_postgres.url), free_port()
+    with tempfile.TemporaryDirectory(prefix="ringfence-pg-") as folder:
+        os.chmod(folder, 0o755)
+        settings = Path(folder, "pgbouncer.ini")
+        settings.write_text(
+            f"[databases]\napp = host=127.0.0.1 port={parts.port} dbname={parts.path[1:]} "
+            f"user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+        settings.chmod(0o644)
+        user = "nobody" if os.geteuid() == 0 else None
+        with subprocess.Popen([program, "-q", settings], user=user) as bouncer:
+            try:
+                until(lambda: bouncer.poll() is not None or _listening(port))
+                yield f"postgresql://postgres@127.0.0.1:{port}/app"
+            finally:
+                bouncer.kill()
+
+
+def _listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+def until(condition, seconds=30):
+    """Wait for something that another thread or process brings about, and return it."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "It never happened."
+        time.sleep(0.005)
+    return value
+
+
+@pytest.fixture(scope="session")
+def _psycopg():
     try:
         import psycopg  # noqa: F401
     except ImportError:
         missing("psycopg is not installed. Install the `postgres` extra.")
+
+
+@pytest.fixture(scope="session")
+def postgres_server(_psycopg):
+    """The URL of a server on which the tests may create databases."""
     if url := os.environ.get("RINGFENCE_TEST_POSTGRES"):
         yield url
     else:
@@ -59,6 +151,12 @@ def postgres_server():
 @pytest.fixture
 def postgres_url(postgres_server):
     """The URL of an empty database of this test's own."""
+    with _database(postgres_server) as url:
+        yield url
+
+
+@contextmanager
+def _database(postgres_server):
     import psycopg
 
     name, parts = f"ringfence_{uuid.uuid4().hex}", urlsplit(postgres_server)

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +21,9 @@ from ringfence.errors import (
 from ringfence.models import ScriptedModel
 from ringfence.plans import PlanLifecycle, records
 from ringfence.store import Write, open_store
+from ringfence.store.inner import journals
+from ringfence.store.journal import in_memory
+from tests.services import until
 from tests.store.racing import meeting, together
 
 FIX = ToolCall("edit_document", {"find": "teh", "replace": "the"})
@@ -263,7 +267,7 @@ def test_a_move_just_before_the_draft_is_saved(desk, race):
         else:
             desk.store.write("ada", Write("plan", plan, desk.store.get("ada", "plan", plan).data))
 
-    plan = desk.plan(FIX, lambda _: before_next_write(desk.store, interfere) or "Done.")
+    plan = desk.plan(FIX, lambda _: interfere() or "Done.")
     status = desk.plans.execute(desk.ctx, plan).status
     expected = ("cancelled", False) if race == "cancel" else ("apply", True)
     assert (status, bool(desk.plans.diff(desk.ctx, plan))) == expected
@@ -320,25 +324,101 @@ def test_cancel_elsewhere_stops_the_run(desk, pool, delete):
     assert [p.status for p in desk.plans.list(desk.ctx)] == ([] if delete else ["cancelled"])
 
 
-def test_a_queued_plan_keeps_its_lease_and_outlives_its_request(desk, pool, monkeypatch):
-    now, gate = [0.0], threading.Event()
-    monkeypatch.setattr(records, "time", lambda: now[0])
+def test_queued_plans_keep_their_leases_with_no_thread_or_read_each(desk, pool, monkeypatch):
+    gate, reads, threads = threading.Event(), [], threading.active_count()
     pool.submit(gate.wait, 30)
-    plan = desk.plan(FIX, executor=pool, lease=0.03)
+    ids = [desk.plan(FIX, executor=pool, lease=1.5)]
+    ids += [desk.plans.create(desk.ctx, "Again").id for _ in range(29)]
     with RequestContext(owner="ada") as ctx:
-        desk.plans.execute(ctx, plan)
-    now[0] = desk.store.get("ada", "plan", plan).data["expires"] + 0.001
-    while desk.store.get("ada", "plan", plan).data["expires"] < now[0]:
-        gate.wait(0.005)
-    assert desk.plans.get(desk.ctx, plan).status == "execute"
+        for plan in ids:
+            desk.plans.execute(ctx, plan)
+    with monkeypatch.context() as patch:
+        patch.setattr(desk.store, "get", lambda *name: reads.append(name))
+        first = max(record.data["expires"] for record in desk.store.list("ada", "plan"))
+        until(lambda: all(r.data["expires"] > first + 0.6 for r in desk.store.list("ada", "plan")))
+    assert not reads
+    assert threading.active_count() <= threads + 2  # the executor's, and the heartbeat
     gate.set()
     pool.shutdown()
-    assert desk.plans.get(desk.ctx, plan).status == "apply"
+    assert {plan.status for plan in desk.plans.list(desk.ctx)} == {"apply"}
+
+
+@pytest.mark.parametrize("when", ["running", "queued", "next in line"])
+def test_a_move_that_ignores_the_lease_stops_the_worker(desk, pool, when):
+    gate = threading.Event()
+    if when != "running":
+        pool.submit(gate.wait, 30)
+    plan = desk.plan(desk.hang, executor=pool, lease=1 if when == "queued" else 300)
+    desk.plans.execute(desk.ctx, plan)
+    assert when != "running" or desk.working.wait(30)
+    data = desk.store.get("ada", "plan", plan).data | {"status": "cancelled"}
+    desk.store.write("ada", Write("plan", plan, data))  # as the first release cancels
+    if when == "next in line":
+        gate.set()
+    until(lambda: not desk.plans._workers)
+    gate.set()
+    pool.shutdown()
+    assert desk.stopped.is_set() == desk.working.is_set() == (when == "running")
+    assert desk.store.export("ada")["journals"] == []
+
+
+def test_an_erase_stops_the_plan_and_leaves_nothing(any_desk, pool):
+    desk = any_desk
+    plan = desk.plan(FIX, desk.hang, executor=pool)
+    desk.plans.execute(desk.ctx, plan)
+    assert desk.working.wait(30)
+    desk.store.erase("ada")
+    pool.shutdown()
+    left = desk.store.export("ada")
+    assert (left["records"], left["journals"]) == ([], [])
+
+
+@pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.parametrize("failing", range(3))
+def test_an_outage_at_any_write_of_the_worker_loses_nothing(own_store, failing, landed):
+    desk, write, count = Desk(own_store), own_store._write, itertools.count()
+    plan = desk.plan(FIX)
+
+    def flaky(*args):
+        if next(count) != failing:
+            return write(*args)
+        if landed:
+            write(*args)
+        raise StoreError("down")
+
+    own_store._write = flaky
+    assert desk.plans.execute(desk.ctx, plan).status == "apply"
+    assert next(count) > failing + 1 - landed
+    desk.plans.apply(desk.ctx, plan)
+    assert desk.contents() == [("the cat\n", 2)]
+    assert own_store.list("ada", "ringfence.lease") == []
+
+
+def test_a_plan_that_ends_while_postgresql_restarts_is_kept(fragile_postgres, pool):
+    back = threading.Event()
+    with open_store(fragile_postgres.url) as store:
+        desk = Desk(store)
+
+        def answer(request):
+            desk.working.set()
+            back.wait(30)
+            return "Done."
+
+        plan = desk.plan(FIX, answer, executor=pool)
+        desk.plans.execute(desk.ctx, plan)
+        assert desk.working.wait(30)
+        with fragile_postgres.down():
+            back.set()
+            until(lambda: journals(store)._committers.get()._busy)
+        pool.shutdown()
+        assert desk.plans.get(desk.ctx, plan).status == "apply"
 
 
 def test_a_worker_that_is_given_up_on_cannot_come_back(desk, monkeypatch):
     def stall(request):
         monkeypatch.setattr(records, "time", lambda: 1e12)
+        assert desk.elsewhere().list(desk.ctx)[0].status == "execute"  # A wrong clock is no reason.
+        monkeypatch.setattr(in_memory, "monotonic", lambda: 1e12)
         assert "lease ran out" in desk.elsewhere().list(desk.ctx)[0].reason
         return "Done."
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ringfence.errors import ConflictError, StoreError
-from ringfence.store import Write, memory, open_store, sql, sqlite
+from ringfence.store import Write, calls, memory, open_store, sql, sqlite
 from tests.store.racing import meeting, together
 
 
@@ -83,7 +83,7 @@ def test_writers_that_queue_for_sqlite_give_up_and_hold_no_connection(tmp_path, 
 
 
 async def test_calls_that_hold_every_thread_can_still_make_calls(tmp_path, monkeypatch):
-    monkeypatch.setattr(sql, "CONNECTIONS", 1)
+    monkeypatch.setattr(calls, "THREADS", 2)
     both = threading.Barrier(2, timeout=10)
     with open_store(f"sqlite:///{tmp_path}/db") as store:
 
@@ -91,8 +91,7 @@ async def test_calls_that_hold_every_thread_can_still_make_calls(tmp_path, monke
             both.wait()
             return asyncio.run(store.call(store.list, "ada", "k"))
 
-        calls = [asyncio.create_task(store.call(run_a_loop)) for _ in range(2)]
-        _, stuck = await asyncio.wait(calls, timeout=10)
-        store._calls._threads.shutdown(wait=False, cancel_futures=True)
+        tasks = [asyncio.create_task(store.call(run_a_loop)) for _ in range(2)]
+        _, stuck = await asyncio.wait(tasks, timeout=10)
         assert not stuck
-        assert [call.result() for call in calls] == [[], []]
+        assert [call.result() for call in tasks] == [[], []]

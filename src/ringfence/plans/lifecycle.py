@@ -11,10 +11,12 @@ from math import inf
 from threading import Lock
 from typing import Any
 
+from ringfence._runtime.pool import FairPool
 from ringfence.agent import Agent
 from ringfence.context import RequestContext, RequestVar, active_document
 from ringfence.documents import Documents
 from ringfence.documents.draft import Draft, active_draft, in_plan
+from ringfence.documents.inner import shelf_of
 from ringfence.documents.shelf import owner_of, readable, stale
 from ringfence.errors import (
     BusinessRuleViolation,
@@ -54,7 +56,7 @@ class PlanLifecycle:
         lease: float = 30.0,
         max_running: int = 1000,
     ) -> None:
-        if not isinstance(documents, Documents) or documents._shelf.store is not store:
+        if not isinstance(documents, Documents) or shelf_of(documents).store is not store:
             raise UsageError(
                 "A plan and its documents change in one transaction, so they need one store. "
                 "Write PlanLifecycle(store, Documents(store), agent)."
@@ -69,10 +71,12 @@ class PlanLifecycle:
             raise UsageError(f"max_running is {max_running!r:.40}. Give a whole number, 1 or more.")
         self._store = store
         self._documents = documents
+        self._shelf = shelf_of(documents)
         self._agent = agent
         self._executor = executor
         self._lease = lease
         self._max_running = max_running
+        self._chores = FairPool(4, "ringfence-plan", idle=1)
         self._lock = Lock()
         # Callers who race for one plan share its slot, so that the losers are not refused.
         self._workers: dict[tuple[str, str], frozenset[Worker]] = {}
@@ -112,7 +116,7 @@ class PlanLifecycle:
         record = records.load(id)
         if record.data["status"] != "strategize":
             return as_plan(record)
-        plan, draft, key = as_plan(record), Draft(self._documents._shelf), (records.owner, id)
+        plan, draft, key = as_plan(record), Draft(self._shelf), (records.owner, id)
         request = ctx.fork(
             values={
                 **(values or {}),
@@ -121,11 +125,12 @@ class PlanLifecycle:
                 in_plan: True,
             }
         )
-        worker = Worker(records, plan, request, draft, self._lease, partial(self._release, key))
+        release = partial(self._release, key)
+        worker = Worker(records, record, request, draft, self._lease, self._chores, release)
         claimed = None
         try:
             self._reserve(key, worker)
-            claimed = worker.claim(record)
+            claimed = worker.claim()
         finally:
             if claimed is None:
                 worker.stop()
@@ -189,7 +194,7 @@ class PlanLifecycle:
         """Remove a plan that has ended, and its diff. Its documents are not touched."""
         records = self._records(ctx)
         _require(records.load(id), "deleted", "applied", "cancelled", "failed", "error")
-        self._store.write(records.owner, Write(PLAN, id, None), Write(DRAFT, id, None))
+        records.revoke(id, Write(PLAN, id, None), Write(DRAFT, id, None))
 
     def _records(self, ctx: RequestContext) -> Records:
         return Records(self._store, owner_of(ctx))
@@ -199,7 +204,7 @@ class PlanLifecycle:
         return readable(draft) if draft else {"base": None, "changes": []}
 
     def _writes(self, records: Records, plan: Record) -> builtins.list[Write]:
-        shelf, draft, writes = self._documents._shelf, self._draft(records, plan.id), []
+        shelf, draft, writes = self._shelf, self._draft(records, plan.id), []
         # Even if the run only read it: what it wrote elsewhere was made from that version.
         own = shelf.load(records.owner, plan.data["document"])
         if draft["base"] not in (None, own.version):

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from ringfence.documents.shelf import FORMAT, new_id, readable
 from ringfence.errors import ConflictError, NotFoundError
 from ringfence.store import Record, Store, Write
+from ringfence.store.inner import Change, Held, Key, journals
 
 PLAN, DRAFT = "plan", "plan-draft"
 MAX_TEXT_CHARS = 100_000
@@ -67,9 +68,19 @@ class Records:
 
     def settled(self, record: Record) -> Record:
         """The plan, after giving up on a worker whose lease has run out. Any reader does this."""
+        # A worker of an earlier release has no lease but `expires`.
         while readable(record)["status"] == "execute" and record.data["expires"] < time():
             reason = "The worker died or stalled, and its lease ran out. Create a new plan."
-            record = self.move(record, status="error", reason=reason) or self.read(record.id)
+            after, write = moved(record, status="error", reason=reason)
+            log, key = journals(self.store), self.key(record.id)
+            try:
+                ours = log.lease(key, 1)
+                log.commit_sync(Change(key=key, lease=ours, take=True, delete=True, writes=[write]))
+            except Held:
+                break
+            except ConflictError:
+                after = self.read(record.id)
+            record = after
         return record
 
     def load(self, id: str) -> Record:
@@ -77,15 +88,24 @@ class Records:
 
     def move(self, record: Record, *also: Write, **fields: object) -> Record | None:
         """Change the plan and write `also` in one transaction. `None` if someone else was first."""
-        data = record.data | fields
+        after, write = moved(record, **fields)
         with suppress(ConflictError):
-            self.store.write(self.owner, Write(PLAN, record.id, data, record.version), *also)
-            return Record(record.id, record.version + 1, data)
+            if record.data["status"] == "execute":
+                self.revoke(record.id, write, *also)
+            else:
+                self.store.write(self.owner, write, *also)
+            return after
         return None
 
-    def move_working(self, id: str, *also: Write, **fields: object) -> Record:
-        """The worker's move. A plan that has left `execute` meanwhile stays as it is."""
-        while (record := self.read(id)).data["status"] == "execute":
-            if moved := self.move(record, *also, **fields):
-                return moved
-        return record
+    def revoke(self, id: str, *writes: Write) -> None:
+        """Write, and remove whatever lease the plan has."""
+        journals(self.store).commit_sync(Change(key=self.key(id), delete=True, writes=writes))
+
+    def key(self, id: str) -> Key:
+        return Key(self.owner, PLAN, id)
+
+
+def moved(record: Record, **fields: object) -> tuple[Record, Write]:
+    """The plan with these fields changed, and the compare-and-swap that makes it so."""
+    data = record.data | fields
+    return Record(record.id, record.version + 1, data), Write(PLAN, record.id, data, record.version)

@@ -96,8 +96,8 @@ class Store(ABC):
         """Run a sync function that uses this store, without blocking the event loop.
 
         It runs inline on the memory store, and otherwise on one of the store's threads, in the
-        caller's context. If the caller is cancelled, it first waits for the function to end, so
-        a later call never overtakes this one.
+        caller's context. If the caller is cancelled, a queued call is withdrawn. One that has
+        begun is waited for, so that no later call overtakes it, but stops waiting for the database.
         """
 
     def export(self, owner: str) -> dict[str, Any]:

@@ -30,6 +30,9 @@ class Connections:
             problem = "Every connection was busy for {}. Check the database's load and its locks."
             check_wait(since, 2 * WAIT_SECONDS, problem)
 
+    def has_spare(self) -> bool:
+        return not self._idle.empty()
+
     def give(self, connection: Any) -> None:
         self._idle.put(connection)
 

@@ -9,6 +9,7 @@ from math import inf
 from typing import Any
 
 from ringfence.context.current import get_current
+from ringfence.context.inner import began
 from ringfence.errors import StoreError
 
 
@@ -31,7 +32,7 @@ def owner_mark(owner: str) -> int:
 def work_began(owner: str) -> float:
     """When the current request began, if it is this owner's. No erase is later than `inf`."""
     ctx = get_current()
-    return getattr(ctx, "began", inf) if ctx is not None and ctx.owner == owner else inf
+    return began(ctx) if ctx is not None and ctx.owner == owner else inf
 
 
 def exported(

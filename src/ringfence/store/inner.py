@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
+from ringfence._runtime.forks import PerProcess
 from ringfence.errors import LimitError, UsageError
 from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
 from ringfence.store.erasure import Erased
@@ -53,18 +54,11 @@ class Journals:
         self._store = store
         self._backend = _backend(store)
         self.keeps_entries = self._backend.keeps_entries
-        self._committers: dict[int, Committer] = {}
+        # A forked child has none of its parent's threads, jobs or leases.
+        self._committers = PerProcess(partial(Committer, self._backend))
         self._listeners: weakref.WeakKeyDictionary[Any, Callable[[Any, str], object]]
         self._listeners = weakref.WeakKeyDictionary()
         self._served = ""
-
-    @property
-    def _committer(self) -> Committer:
-        # By process: a forked child has none of its parent's threads, jobs or leases.
-        pid = os.getpid()
-        return self._committers.get(pid) or self._committers.setdefault(
-            pid, Committer(self._backend)
-        )
 
     def lease(self, key: Key, seconds: float, on_lost: Callable[[], object] | None = None) -> Lease:
         """A claim for a `Change` to take. It is then renewed until its release or `drop`."""
@@ -79,12 +73,12 @@ class Journals:
         job = self._job(changes)
         if self._backend.threads:
             job.waiter = asyncio.get_running_loop().create_future()
-        self._committer.submit(job)
+        self._committers.get().submit(job)
         if job.waiter:
             try:
                 await job.waiter
             except BaseException:
-                self._committer.abandon(job)
+                self._committers.get().abandon(job)
                 raise
         if job.error:
             raise job.error
@@ -97,7 +91,7 @@ class Journals:
         """Queue a commit without waiting. The future's value is its error, or `None`."""
         job, outcome = self._job(changes), Future[BaseException | None]()
         job.waiter = outcome
-        self._committer.submit(job)
+        self._committers.get().submit(job)
         if not self._backend.threads:
             outcome.set_result(job.error)
         return outcome
@@ -120,7 +114,8 @@ class Journals:
 
     async def read(self, key: Key, after: int = 0) -> tuple[Head | None, builtins.list[str]]:
         """The head, and the entries after the first `after`, as they were at one moment."""
-        return await self._store.call(self.read_sync, key, after)
+        # The owner goes first, so that a call outside a request takes that owner's turn.
+        return await self._store.call(lambda _: self.read_sync(key, after), key.owner)
 
     def read_sync(self, key: Key, after: int = 0) -> tuple[Head | None, builtins.list[str]]:
         self._store._check(*key)
@@ -154,13 +149,13 @@ class Journals:
         return heads
 
     def after_erase(self, owner: str) -> None:
-        self._committer.heartbeat.look_at(owner)
+        self._committers.get().heartbeat.look_at(owner)
         for reference in self._listeners.keyrefs():
             if (holder := reference()) is not None:
                 self._listeners[holder](holder, owner)
 
     def finish(self) -> None:
-        self._committer.finish()
+        self._committers.get().finish()
 
 
 def journals(store: Store) -> Journals:

@@ -16,12 +16,12 @@ from typing import Any
 from ringfence.errors import StoreError, UsageError
 from ringfence.store import schema
 from ringfence.store.base import P, Record, Store, T, Write, conflict, decode, encode
-from ringfence.store.calls import Calls
+from ringfence.store.calls import Calls, modest
 from ringfence.store.connections import Connections
 from ringfence.store.erasure import Erased, exported, owner_mark, work_began
 from ringfence.store.waits import unavailable
 
-CONNECTIONS = 8
+CONNECTIONS, RESERVE = 8, 2
 _SELECT = "SELECT id, version, data FROM ringfence_records WHERE owner = ? AND kind = ? AND "
 _INSERT = (
     "INSERT INTO ringfence_records (data, owner, kind, id, version) VALUES (?, ?, ?, ?, 1)"
@@ -116,8 +116,8 @@ class SqlStore(Store):
     def _start(self) -> None:
         self._calls = Calls()
         # Commits and heartbeats have their own, so that no number of other calls holds them up.
-        self._pools = [Connections(size) for size in (CONNECTIONS, self._committers, 1)]
-        self._pool, self._commit_pool, self._beat_pool = self._pools
+        self._pools = [Connections(size) for size in (CONNECTIONS, RESERVE, self._committers, 1)]
+        self._pool, self._reserve, self._commit_pool, self._beat_pool = self._pools
 
     def _pause(self) -> None:
         for pool in self._pools:
@@ -138,8 +138,9 @@ class SqlStore(Store):
         return await self._calls.run(fn, args, kwargs)
 
     def _run(self, work: Callable[[Any], T], pool: Connections | None = None) -> T:
-        pool, since = pool or self._pool, monotonic()
-        connection = pool.take()
+        if pool is None:
+            pool = self._reserve if modest.get() and not self._pool.has_spare() else self._pool
+        since, connection = monotonic(), pool.take()
         try:
             while True:
                 self._check_open()

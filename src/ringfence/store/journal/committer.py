@@ -67,7 +67,7 @@ class Committer:
         """Give what is queued a moment to land. After that, no wait goes on."""
         with self._quiet:
             self._quiet.wait_for(lambda: not (self._queue or self._busy), CLOSE_SECONDS)
-            self._closing = True
+            self._closing = self.heartbeat.closing = True
             self._work.notify_all()
 
     def _run(self) -> None:

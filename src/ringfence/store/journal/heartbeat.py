@@ -24,7 +24,7 @@ class Heartbeat:
         self._backend = backend
         self._wake = threading.Condition(threading.Lock())
         self._held: dict[Key, Lease] = {}
-        self._running = False
+        self._running = self.closing = False
         self._next = inf  # when the thread wakes
 
     def note(self, key: Key, token: int, lease: Lease | None, sent: float) -> None:
@@ -58,29 +58,32 @@ class Heartbeat:
         self._beat(leases, extend=False)
 
     def _run(self) -> None:
-        pause = 0.0
-        while True:
-            with self._wake:
-                now = monotonic()
-                soonest = min((lease.renew_at for lease in self._held.values()), default=inf)
-                self._next = min(max(soonest, now + pause), now + TICK_SECONDS)
-                self._wake.wait(self._next - now)
-                self._held = {k: lease for k, lease in self._held.items() if not lease.dropped}
-                if not (leases := [*self._held.values()]):
-                    self._running = False
-                    return
+        while self._turn():
+            pass
+
+    def _turn(self) -> bool:
+        with self._wake:
             now = monotonic()
-            alive = [lease for lease in leases if not lease.lost]
-            # A wait for the database ends in time to tell the first holder whose lease lapses.
-            impatient.set(lambda _, alive=alive: any(x.lost for x in alive))  # type: ignore[misc]
-            if any(lease.renew_at <= now for lease in alive):
-                # Those that are half way there go along, so that leases fall into step.
-                ripe = [lease for lease in alive if lease.renew_at - lease.seconds / 6 <= now]
-                self._beat(ripe, extend=True)
-            self._beat([lease for lease in alive if lease.watched], extend=False)
-            self._give_up([lease for lease in leases if lease.lost])
-            pause = min(lease.seconds for lease in leases) / 20
-            del leases, alive
+            # After a renewal that failed, a short pause.
+            ripe = (max(x.renew_at, now + x.seconds / 20) for x in self._held.values())
+            self._next = min([*ripe, now + TICK_SECONDS])
+            self._wake.wait(self._next - now)
+            self._held = {key: lease for key, lease in self._held.items() if not lease.dropped}
+            if not (leases := [*self._held.values()]):
+                self._running = False
+                return False
+        now, alive = monotonic(), [lease for lease in leases if not lease.lost]
+        # A wait for the database ends in time to tell the first holder whose lease lapses.
+        patience = impatient.set(lambda _: self.closing or any(lease.lost for lease in alive))
+        if any(lease.renew_at <= now for lease in alive):
+            # Those that are half way there go along, so that leases fall into step.
+            self._beat([x for x in alive if x.renew_at - x.seconds / 6 <= now], extend=True)
+        self._beat([lease for lease in alive if lease.watched], extend=False)
+        impatient.reset(patience)
+        for lease in alive:
+            _tell(None if lease.dropped else lease.on_tick)
+        self._give_up([lease for lease in leases if lease.lost])
+        return True
 
     def _beat(self, leases: list[Lease], *, extend: bool) -> None:
         if not leases:
@@ -107,6 +110,8 @@ class Heartbeat:
                 if self._held.get(lease.key) is not lease or (lease.leaving and not lease.lost):
                     continue
                 del self._held[lease.key]
+            if lease.lost and not lease.dropped:
+                log.warning("Could not renew the lease of the %s %r in time", *lease.key[1:])
             _lose(lease)
 
 

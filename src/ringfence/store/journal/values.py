@@ -47,7 +47,8 @@ class Lease:
 
     Attributes:
         on_lost: Called once, from any thread, if the lease is lost while it is held.
-        on_renewed: Called on the heartbeat's thread after each renewal. Neither may block.
+        on_renewed: Called on the heartbeat's thread after each renewal.
+        on_tick: Called there about four times a second. None of the three may block.
         watched: Look four times a second, not only at each renewal, for a loss to another process.
     """
 
@@ -56,6 +57,7 @@ class Lease:
         self.seconds = seconds
         self.on_lost = on_lost
         self.on_renewed: Callable[[], object] | None = None
+        self.on_tick: Callable[[], object] | None = None
         self.watched = False
         self.token = randbits(63) | 1
         self.number = 0  # of its row

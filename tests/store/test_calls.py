@@ -1,0 +1,69 @@
+"""The store's threads and connections, shared between owners."""
+
+import asyncio
+import threading
+
+import anyio
+import pytest
+
+from ringfence import RequestContext
+from ringfence.store import calls, open_store, sql
+
+
+@pytest.fixture
+def lite(tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        yield store
+
+
+@pytest.mark.parametrize("named", ["current", "context", "text"])
+async def test_a_flood_that_holds_every_thread_and_connection_leaves_a_reserve(lite, named):
+    go, inside = threading.Event(), threading.Semaphore(0)
+
+    def block(*_):
+        lite._run(lambda db: inside.release() or go.wait(30))
+
+    async def call(owner, fn):
+        if named != "current":
+            return await lite.call(fn, owner if named == "text" else RequestContext(owner=owner))
+        with RequestContext(owner=owner):
+            return await lite.call(fn)
+
+    flood = []
+    try:
+        for number in range(100):
+            flood.append(asyncio.create_task(call("ada", block)))
+            if number < sql.CONNECTIONS:
+                assert await asyncio.to_thread(inside.acquire, timeout=10)
+        assert await asyncio.wait_for(call("bob", lambda *_: lite.list("bob", "k")), 10) == []
+    finally:
+        go.set()
+        await asyncio.gather(*flood)
+
+
+async def test_a_queued_call_is_cancelled_at_once_and_never_runs(lite):
+    go, ran = threading.Event(), []
+    busy = [asyncio.create_task(lite.call(go.wait, 30)) for _ in range(calls.THREADS)]
+    queued = asyncio.create_task(lite.call(ran.append, 1))
+    await asyncio.sleep(0)
+    queued.cancel()
+    done, _ = await asyncio.wait([queued], timeout=10)
+    go.set()
+    await asyncio.gather(*busy, lite.call(int))
+    assert (done, ran) == ({queued}, [])
+
+
+async def test_a_call_in_a_cancelled_anyio_scope_sleeps(lite):
+    loop, turns, entered = asyncio.get_running_loop(), [], threading.Event()
+    turn = loop._run_once
+
+    def slow():
+        loop.call_soon_threadsafe(scope.cancel)
+        entered.wait(0.3)
+
+    loop._run_once = lambda: turns.append(1) or turn()
+    with anyio.CancelScope() as scope:
+        await lite.call(slow)
+    del loop._run_once
+    assert scope.cancelled_caught
+    assert 0 < len(turns) < 30
