@@ -22,6 +22,12 @@ def ask(model, *messages, **fields):
     return model.respond(ModelRequest(messages=messages or (PROMPT,), **fields))
 
 
+def written(model, *messages, **fields):
+    """The request that would be sent, for a vendor's address, which no test may reach."""
+    request = ModelRequest(messages=messages or (PROMPT,), **fields)
+    return model._post(model._turn(request), model._headers)
+
+
 class Watcher(list):
     async def __call__(self, kind, text):
         self.append((kind, text))

@@ -1,4 +1,4 @@
-"""A model server on loopback that speaks both wire formats and plays any fault.
+"""A model server on loopback that speaks every wire format and plays any fault.
 
     with FakeServer(Turn(calls=[("add", {"a": 1})]), Turn("done")) as server:
         model = server.model("openai")
@@ -19,7 +19,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ringfence.models import AnthropicModel, OpenAIModel
+from ringfence.models import AnthropicModel, OllamaModel, OpenAIModel
 
 KEY = "sk-test-0123456789/abcdef"
 
@@ -30,6 +30,11 @@ class Request:
     headers: dict
     body: bytes
     connection: int
+
+    @property
+    def wire(self):
+        ends = {"/messages": "anthropic", "/responses": "responses", "/api/chat": "ollama"}
+        return next((wire for end, wire in ends.items() if end in self.path), "openai")
 
     @property
     def json(self):
@@ -56,7 +61,7 @@ class Turn:
     cut: bool = False
 
     def events(self, wire):
-        return list(self._openai() if wire == "openai" else self._anthropic())
+        return list(getattr(self, f"_{wire}")())
 
     def _openai(self):
         yield chunk({"role": "assistant", "content": ""})
@@ -85,6 +90,81 @@ class Turn:
             blocks.append(call_block(f"call_{index}", name, arguments))
         stop = "max_tokens" if self.cut else "tool_use" if self.calls else "end_turn"
         return message(*blocks, stop=stop)
+
+    def _responses(self):
+        items = []
+        if self.reasoning:
+            summary = [{"type": "summary_text", "text": self.reasoning}]
+            sealed = {"summary": summary, "encrypted_content": "c2lnbmVk"}
+            items.append({"type": "reasoning", "id": "rs_1", **sealed})
+        if self.text:
+            items.append(said(self.text))
+        for index, (name, arguments) in enumerate(self.calls):
+            call = {"id": f"fc_{index}", "call_id": f"call_{index}", "name": name}
+            items.append({"type": "function_call", **call, "arguments": as_text(arguments)})
+        return response(*items, incomplete="max_output_tokens" if self.cut else None)
+
+    def _ollama(self):
+        def line(done=False, **fields):
+            said = {"role": "assistant", "content": "", **fields}
+            return {"model": "m", "message": said, "done": done}
+
+        yield from (line(thinking=piece) for piece in pieces(self.reasoning))
+        yield from (line(content=piece) for piece in pieces(self.text))
+        for index, (name, arguments) in enumerate(self.calls):
+            with suppress(ValueError):  # It drops a call that it cannot parse.
+                function = {"name": name, "arguments": json.loads(as_text(arguments) or "{}")}
+                yield line(tool_calls=[{"id": f"call_{index}", "function": function}])
+        counts = {"prompt_eval_count": 30, "eval_count": 7}
+        yield {**line(True), "done_reason": "length" if self.cut else "stop", **counts}
+
+
+def said(text, id="msg_1", **more):
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    item = {"type": "message", "id": id, "role": "assistant", "status": "completed"}
+    return {**item, "content": content, **more}
+
+
+def response(*items, incomplete=None):
+    """The events of the Responses API for these finished items."""
+    head = {"id": "resp_1", "object": "response", "created_at": 1, "model": "m", "tools": []}
+    head |= {"parallel_tool_calls": True, "tool_choice": "auto"}
+    events = [{"type": "created", "response": {**head, "output": [], "status": "in_progress"}}]
+    for index, item in enumerate(items):
+        at = {"output_index": index, "item_id": item["id"]}
+        start, kind, text, opening = item, "", "", []
+        if item["type"] == "message":
+            at |= {"content_index": 0, "logprobs": []}
+            start, kind = {**item, "content": []}, "output_text"
+            text = item["content"][0].get("text")
+            part = {"type": "output_text", "text": "", "annotations": []}
+            opening = [{"type": "content_part.added", **at, "part": part}]
+        elif item["type"] == "function_call":
+            start, kind = {**item, "arguments": ""}, "function_call_arguments"
+            text = item["arguments"]
+        elif item["type"] == "reasoning":
+            at |= {"summary_index": 0}
+            start, kind = {**item, "summary": []}, "reasoning_summary_text"
+            text = "".join(part["text"] for part in item["summary"])
+        events += [{"type": "output_item.added", "output_index": index, "item": start}, *opening]
+        events += [{"type": f"{kind}.delta", **at, "delta": p} for p in pieces(text or "")]
+        events.append({"type": "output_item.done", "output_index": index, "item": item})
+    usage = {"input_tokens": 30, "output_tokens": 7, "total_tokens": 37}
+    usage["input_tokens_details"] = {"cached_tokens": 12, "cache_write_tokens": 0}
+    usage["output_tokens_details"] = {"reasoning_tokens": 0}
+    status = "incomplete" if incomplete else "completed"
+    end = {"status": status, "incomplete_details": incomplete and {"reason": incomplete}}
+    events.append({"type": status, "response": {**head, "output": items, "usage": usage, **end}})
+    return [
+        {**event, "type": f"response.{event['type']}", "sequence_number": number}
+        for number, event in enumerate(events)
+    ]
+
+
+def framed(wire, events):
+    if wire != "ollama":
+        return sse(events)
+    return "".join(f"{as_text(event)}\n" for event in events).encode(errors="backslashreplace")
 
 
 def pieces(text):
@@ -150,9 +230,10 @@ class FakeServer:
         """Start a new script, and forget the requests so far."""
         self._steps, self.requests = steps, []
 
-    def model(self, wire="openai", **options):
-        kind = OpenAIModel if wire == "openai" else AnthropicModel
-        return kind("m", **{"base_url": f"{self.url}/v1", "api_key": KEY, **options})
+    def model(self, wire="openai", name="m", **options):
+        kind = {"anthropic": AnthropicModel, "ollama": OllamaModel}.get(wire, OpenAIModel)
+        given = {"base_url": self.url if wire == "ollama" else f"{self.url}/v1", "api_key": KEY}
+        return kind(name, **given | ({"api": wire} if wire == "responses" else {}) | options)
 
     def all_closed(self):
         """Whether every client has hung up, or does so soon."""
@@ -205,7 +286,7 @@ class FakeServer:
         step = step(request) if callable(step) else step
         step = await step if inspect.isawaitable(step) else step
         if isinstance(step, Turn):
-            step = Raw(sse(step.events("anthropic" if "/messages" in request.path else "openai")))
+            step = Raw(framed(request.wire, step.events(request.wire)))
         if step.status:
             sent = {"content-type": "text/event-stream", "transfer-encoding": "chunked"}
             head = "".join(f"{k}: {v}\r\n" for k, v in (sent | step.headers).items())

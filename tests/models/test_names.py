@@ -82,7 +82,7 @@ def test_a_bad_name_lists_the_prefixes(name):
 )
 def test_ollama_host_in_its_usual_forms(monkeypatch, host, url):
     monkeypatch.setenv("OLLAMA_HOST", host)
-    assert ModelNames().get("ollama:m")._url.geturl() == f"{url}/v1/chat/completions"
+    assert ModelNames().get("ollama:m")._url.geturl() == url
 
 
 async def test_the_least_used_model_is_dropped_and_hangs_up(server, monkeypatch):

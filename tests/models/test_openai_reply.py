@@ -149,7 +149,7 @@ XML = "<tool_call>\n<function=%s>\n%s</function>\n</tool_call>"
         (json.dumps({"name": "add", "arguments": A}), "", [("add", A)]),
         (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>[{CALL}]", "", [("add", A)] * 2),
         (f"I will add.\n<tool_call>{CALL}</tool_call>", "I will add.", [("add", A)]),
-        (f"<think><tool_call>?</think>{CALL}", "<think><tool_call>?</think>", [("add", A)]),
+        (f"<think><tool_call>?</think>{CALL}", "", [("add", A)]),
         (XML % ("add", "<parameter=a>\n1\n</parameter>\n"), "", [("add", A)]),
         (
             XML % ("note", '<parameter=text>7</parameter><parameter=tags>["x"]</parameter>'),
@@ -178,7 +178,6 @@ async def test_a_call_written_as_text_is_recovered(server, text, prose, calls):
         f"You could write {CALL}",
         f"Like so:\n```\n<tool_call>{CALL}</tool_call>",
         f"<tool_call>{CALL}</tool_call> is what the document says.",
-        f"<think><tool_call>{CALL}</tool_call></think>No.",
         CALL[:-1],
         "[]",
         "```python\nprint()\n```",

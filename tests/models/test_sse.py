@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence.errors import ModelError
-from ringfence.models.sse import EventParser
+from ringfence.models.formats.frames import EventParser
 from tests.models.asking import Watcher, add, ask
 from tests.models.server import FakeServer, Raw, Turn, sse
 

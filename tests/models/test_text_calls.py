@@ -6,7 +6,7 @@ import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from ringfence.models.text_calls import recover
+from ringfence.models.formats.text_calls import recover
 from tests.models.asking import add, note
 
 TOOLS = (add, note)

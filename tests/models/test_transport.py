@@ -8,7 +8,8 @@ from urllib.parse import quote
 import pytest
 
 from ringfence.errors import ModelError, UsageError
-from ringfence.models import ModelSettings, OpenAIModel, failures, sse
+from ringfence.models import ModelSettings, OpenAIModel, failures
+from ringfence.models.formats import frames
 from ringfence.models.failures import Failure
 from tests.models import server as fake
 from tests.models.asking import Watcher, ask
@@ -226,7 +227,7 @@ async def test_cancelling_hangs_up_and_leaves_no_task(server, wire):
     ids=["line", "event", "stream"],
 )
 async def test_an_endless_reply_is_refused(server, monkeypatch, limit, body):
-    monkeypatch.setattr(sse, limit, 1000)
+    monkeypatch.setattr(frames, limit, 1000)
     server.play(Raw(body, end="hang"))
     with pytest.raises(ModelError, match="sent more than"):
         await ask(server.model(idle_timeout=2))

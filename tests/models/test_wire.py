@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from ringfence.errors import UsageError
 from ringfence.models import Image, Message, ModelSettings, ToolCall
-from tests.models.asking import PROMPT, Watcher, add, ask, note
+from tests.models.asking import PROMPT, Watcher, add, ask, note, written
 from tests.models.server import KEY, Raw, Turn
 
 PICTURES = (Image.load(b"\x89PNG...."), Image("https://pictures.test/cat.png"))
@@ -155,16 +155,6 @@ async def test_user_messages_in_a_row_become_one(server):
     assert server.requests[0].json["messages"] == [{"role": "user", "content": 'a"\n\nb\\'}]
 
 
-async def test_a_message_and_a_tool_are_encoded_once(server, wire):
-    model, message = server.model(wire), Message("user", "Hi")
-    await ask(model, message, tools=(add,))
-    first = message._wire, add._wire
-    await ask(model, message, tools=(add,))
-    assert message._wire is first[0]
-    assert add._wire is first[1]
-    assert server.requests[0].body == server.requests[1].body
-
-
 async def test_the_agents_settings_win_field_by_field(server, wire):
     mine = ModelSettings(
         temperature=1,
@@ -221,10 +211,9 @@ async def test_a_value_that_is_not_json_fails_before_anything_is_sent(server, wi
 )
 def test_openais_own_servers_get_their_own_fields(server, judge, host, fields):
     settings = ModelSettings(max_tokens=5, tool_choice="none")
-    request = SimpleNamespace(instructions="", messages=(PROMPT,), tools=(add,))
-    body = server.model(base_url=f"https://{host}/v1")._body(request, settings)
+    post = written(server.model(base_url=f"https://{host}/v1"), tools=(add,), settings=settings)
     usual = {"model", "messages", "stream", "stream_options"}
-    assert judge("openai", SimpleNamespace(body=body)).keys() - usual == fields
+    assert judge("openai", post).keys() - usual == fields
 
 
 async def test_cache_markers_end_each_stable_part(server):
@@ -248,7 +237,7 @@ async def test_anthropics_token_limit_leaves_room_for_thinking(server):
 
 async def test_a_schema_is_made_acceptable_and_left_unchanged(server):
     branches = [{"properties": {"a": {}}}, {"required": ["b"]}]
-    odd = SimpleNamespace(name="t", description="", parameters={"anyOf": branches}, _wire=None)
+    odd = SimpleNamespace(name="t", description="", parameters={"anyOf": branches})
     for wire in ("anthropic", "openai"):
         await ask(server.model(wire), tools=(odd,))
     first, second = (request.json["tools"][0] for request in server.requests)

@@ -127,6 +127,14 @@ class ModelReply:
     model: Model | None = field(default=None, compare=False)
     cost: float | None = field(default=None, compare=False)
 
+    def __deepcopy__(self, memo: object) -> ModelReply:
+        return replace(self, message=own_copy(self.message))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the model, which holds a key.
+        counts = self.input_tokens, self.output_tokens, self.cached_tokens
+        return type(self), (self.message, *counts, self.truncated, None, self.cost)
+
 
 class Model(Protocol):
     """Anything that can take a turn. One instance serves many runs at once."""

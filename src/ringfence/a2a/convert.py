@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from ringfence.agent import RunHandle
 from ringfence.errors import ConflictError, UsageError
 from ringfence.models import Image
-from ringfence.models.wire import mend
+from ringfence.models.formats.wire import mend
 
 ANSWER = "answer"
 

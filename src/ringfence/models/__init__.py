@@ -12,8 +12,10 @@ from ringfence._messages import (
 )
 from ringfence.models.anthropic import AnthropicModel
 from ringfence.models.fallback import FallbackModel
+from ringfence.models.ollama import OllamaModel
 from ringfence.models.openai import OpenAIModel
 from ringfence.models.scripted import ScriptedModel
+from ringfence.models.tariff import Price
 
 __all__ = [
     "AnthropicModel",
@@ -25,7 +27,9 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "ModelSettings",
+    "OllamaModel",
     "OpenAIModel",
+    "Price",
     "ScriptedModel",
     "ToolCall",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -10,12 +11,25 @@ from urllib.parse import SplitResult, urlsplit
 
 from ringfence.errors import UsageError
 
+_VENDORS = (
+    ("openai", (".api.openai.com",)),
+    ("azure", (".openai.azure.com", ".cognitiveservices.azure.com")),
+    ("anthropic", (".api.anthropic.com",)),
+    ("gemini", (".generativelanguage.googleapis.com",)),
+    ("mistral", (".mistral.ai",)),
+    ("deepseek", (".api.deepseek.com",)),
+    ("openrouter", (".openrouter.ai",)),
+)
+
 
 def locate(
-    prefix: str, default: str, base_url: str | None, api_key: str | None
+    prefix: str, default: str, base_url: str | None, api_key: str | None, usual: str = ""
 ) -> tuple[SplitResult, str]:
-    """The address and the key, from the arguments or else from `PREFIX_*` variables."""
-    usual = os.environ.get(f"{prefix}_BASE_URL") or default
+    """The address and the key, from the arguments or else from `PREFIX_*` variables.
+
+    `default` is the vendor's own address. `usual` is the environment's, if another variable has it.
+    """
+    usual = usual or os.environ.get(f"{prefix}_BASE_URL") or default
     url = _parse(usual if base_url is None else base_url)
     if api_key is None:
         # A base_url may be a tenant's own server, which must not get the operator's key.
@@ -53,7 +67,33 @@ def overlaid(ours: dict[str, str], theirs: Mapping[str, str] | None) -> dict[str
         return ours
     theirs = {name.lower(): value for name, value in theirs.items()}
     # A key that we send in two headers must go from both, or it might serve in place of theirs.
-    both = ("authorization", "x-api-key")
-    if theirs.keys() & both and ours.get(both[0]) == f"Bearer {ours.get(both[1])}":
-        ours = {name: value for name, value in ours.items() if name not in both}
+    for both in (("authorization", "x-api-key"), ("authorization", "api-key")):
+        if theirs.keys() & both and ours.get(both[0]) == f"Bearer {ours.get(both[1])}":
+            ours = {name: value for name, value in ours.items() if name not in both}
     return ours | theirs
+
+
+def credentials(headers: Mapping[str, str] | None) -> bytes:
+    """A digest of the headers that say whose limits a request counts against."""
+    sign = r"(?!idempotency).*(auth|key|token|secret|organization|project|workspace|tenant)"
+    found = sorted((k.lower(), v) for k, v in (headers or {}).items() if re.match(sign, k.lower()))
+    return hashlib.sha256(ascii(found).encode()).digest() if found else b""
+
+
+def vendor_at(url: SplitResult) -> str:
+    """Whose server this is, if its address tells."""
+    host = f".{url.hostname}"
+    found = next((vendor for vendor, ends in _VENDORS if host.endswith(ends)), "")
+    return found or ("ollama" if url.port == 11434 else "")
+
+
+def ollama_host() -> str:
+    """`OLLAMA_HOST` also tells the server where to listen, so any part of it may be missing."""
+    scheme, _, rest = os.environ.get("OLLAMA_HOST", "").strip().rpartition("://")
+    address, slash, path = rest.partition("/")
+    if address.count(":") > 1 and "[" not in address:
+        address = f"[{address}]"
+    host, port = re.split(r"(?=:\d+$)|$", address, maxsplit=1)
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)  # noqa: S104
+    port = port or ("" if scheme else ":11434")
+    return f"{scheme or 'http'}://{host}{port}{(slash + path).rstrip('/')}"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Self
 
 from ringfence._messages import Kind, Model, ModelReply, ModelRequest
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.names import ModelNames, check_name
+from ringfence.models.prices import added, members, priced
 
 
 class FallbackModel:
@@ -41,6 +44,9 @@ class FallbackModel:
     def __repr__(self) -> str:
         return f"FallbackModel({', '.join(map(repr, self._models))})"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -60,22 +66,49 @@ class FallbackModel:
         Raises:
             ModelError: Every model failed, or one did after it had shown some of its reply.
         """
-        shown, watcher = False, request.emit
+        return await ask_each(self, request, lambda model, asked: model.respond(asked))
 
-        async def emit(kind: Kind, text: str) -> None:
-            nonlocal shown
-            shown = shown or bool(text)
-            await watcher(kind, text)  # type: ignore[misc]
+    def _members(self) -> tuple[Model, ...]:
+        # All of them at once, so that a spare's missing key is not first noticed in an outage.
+        return tuple(self._names.get(m) if isinstance(m, str) else m for m in self._models)
 
-        # All of them now, so that a spare's missing key is not first noticed during an outage.
-        models = [self._names.get(m) if isinstance(m, str) else m for m in self._models]
-        errors = []
-        for model in models:
-            try:
-                return await model.respond(replace(request, model=model, emit=watcher and emit))
-            except ModelError as error:
-                if shown:
-                    raise
-                errors.append(error)
-        causes = " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
-        raise ModelError(f"Every model failed. {causes}", status=errors[-1].status) from errors[-1]
+
+async def ask_each(
+    model: Model,
+    request: ModelRequest,
+    attempt: Callable[[Model, ModelRequest], Awaitable[ModelReply]],
+) -> ModelReply:
+    """Take a turn with any model, through one `attempt` for each member that is tried.
+
+    What is returned or raised also bears the charge for members whose replies were cut off.
+    """
+    models = members(model)
+    if models[0] is model:
+        return priced(await attempt(model, request), model)
+    shown, watcher = False, request.emit
+
+    async def emit(kind: Kind, text: str) -> None:
+        nonlocal shown
+        shown = shown or bool(text)
+        await watcher(kind, text)  # type: ignore[misc]
+
+    errors: list[ModelError] = []
+    wasted: ModelReply | None = None
+    for member in models:
+        try:
+            reply = await attempt(member, replace(request, model=member, emit=watcher and emit))
+            return added(priced(reply, member), wasted)
+        except (ModelError, CancelledError) as error:
+            if partial := getattr(error, "partial", None):
+                wasted = added(priced(partial, member), wasted)
+            if shown or isinstance(error, CancelledError):
+                if wasted:
+                    error.partial = wasted  # type: ignore[union-attr]
+                raise
+            errors.append(error)
+    causes = " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
+    # A prompt that one of them might take later must not be given up for another's refusal.
+    last = next((e for e in errors[::-1] if e.code not in ("refused", "too_long")), errors[-1])
+    failed = ModelError(f"Every model failed. {causes}", status=errors[-1].status, code=last.code)
+    failed.partial = wasted
+    raise failed from errors[-1]

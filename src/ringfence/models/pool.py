@@ -37,20 +37,18 @@ class Pools:
         self._tls = _trust() if self.url.scheme == "https" else True
         self._timeout = aiohttp.ClientTimeout(total=None, connect=connect_timeout)
         self._table: dict[asyncio.AbstractEventLoop, Pool] = {}
-        weakref.finalize(self, _retire_all, self._table).atexit = False
+        weakref.finalize(self, _retire_all, self._table)
 
     def current(self) -> Pool:
         """The running loop's pool."""
         loop = asyncio.get_running_loop()
         pool = self._table.get(loop)
-        if pool is None:
+        if pool is None or pool.inherited:
             for other, stale in self._table.copy().items():
-                if other.is_closed():  # It was closed by hand, without its usual shutdown.
+                if stale.inherited or other.is_closed():  # By hand, without its usual shutdown.
                     stale.retire()
             session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0, ssl=self._tls, resolver=aiohttp.ThreadedResolver()
-                ),
+                connector=_Connector(limit=0, ssl=self._tls, resolver=aiohttp.ThreadedResolver()),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=self._timeout,
                 proxy=self.proxy,
@@ -86,6 +84,18 @@ class Pools:
             await asyncio.sleep(0)
 
 
+class _Connector(aiohttp.TCPConnector):
+    """A forked child shares its parent's sockets and poller, so it must leave them as they are."""
+
+    def __init__(self, **options: Any) -> None:
+        self._process = os.getpid()
+        super().__init__(**options)
+
+    def __del__(self, *args: Any) -> None:
+        if self._process == os.getpid():
+            super().__del__(*args)
+
+
 class Pool:
     """One loop's session. `with pool as session` keeps it open for a request."""
 
@@ -96,11 +106,16 @@ class Pool:
         table: dict[asyncio.AbstractEventLoop, Pool],
     ) -> None:
         self._session, self._loop, self._table = session, loop, table
-        self._users = 0
+        self._users, self._process = 0, os.getpid()
         self._retired = False
         # A loop closes its started async generators as it shuts down. That is its only such hook.
         self._watch = self._until_shutdown()
         Context().run(lambda: _step(self._watch.asend(None)))  # So that it outlives a sync run.
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it is the parent's, seen from a forked child."""
+        return self._process != os.getpid()
 
     def __enter__(self) -> aiohttp.ClientSession:
         self._users += 1
@@ -116,9 +131,10 @@ class Pool:
         self._retired = True
         if self._table.get(self._loop) is self:
             self._table.pop(self._loop, None)
-        if not self._users:
-            if connector := self._session.connector:
-                self._session.detach()
+        if self.inherited or not self._users:
+            connector = self._session.connector
+            self._session.detach()
+            if connector and not self.inherited:
                 # The public close() starts a task, which a loop that is ending would abandon.
                 connector._close(abort_ssl=True)
             if not self._watch.ag_running:  # type: ignore[attr-defined]
@@ -139,10 +155,11 @@ def _step(awaitable: Any) -> None:
 
 def _retire_all(table: dict[asyncio.AbstractEventLoop, Pool]) -> None:
     for loop, pool in table.copy().items():
-        try:
-            loop.call_soon_threadsafe(pool.retire, context=Context())
-        except RuntimeError:  # The loop is closed.
-            pool.retire()
+        with suppress(RuntimeError):  # The loop is closed.
+            if not pool.inherited:
+                loop.call_soon_threadsafe(pool.retire, context=Context())
+                continue
+        pool.retire()
 
 
 async def _send_apart(

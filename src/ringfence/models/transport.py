@@ -1,40 +1,45 @@
-"""The one way in which a request reaches a model server: streamed, timed and retried."""
+"""What every model behind an HTTP endpoint has in common."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn, Self
 from urllib.parse import SplitResult, parse_qsl
 
-from ringfence._messages import Emit, ModelReply, ModelRequest, ModelSettings
-from ringfence.errors import LimitError, ModelError, UsageError
-from ringfence.models.endpoint import overlaid
-from ringfence.models.failures import Failure, gist
-from ringfence.models.sse import EventParser
-from ringfence.models.wire import Reader
+from ringfence._messages import ModelReply, ModelRequest, ModelSettings, own_copy
+from ringfence._runtime.checks import check_limit
+from ringfence._runtime.forks import PerProcess
+from ringfence.errors import ModelError, UsageError
+from ringfence.models.admission import Gates, Limit
+from ringfence.models.attempts import Attempts
+from ringfence.models.endpoint import credentials, overlaid, vendor_at
+from ringfence.models.exchange import Post
+from ringfence.models.failures import Failure
+from ringfence.models.formats.quirks import PASSING, foretold
+from ringfence.models.formats.turn import Turn
+from ringfence.models.formats.wire import dump
+from ringfence.models.tariff import Price, Tariff
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
-
     from ringfence.models.pool import Pools
 
-_EXCERPT_BYTES = 64 << 10
-_LINGER = 0.25  # Seconds to wait for a finished body's end, so that its connection can be reused.
-_MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+_MOST_LESSONS = 64
 
 
 class HttpModel(ABC):
-    """A model behind an HTTP endpoint. A subclass adds a wire format."""
+    """A model behind an HTTP endpoint. A subclass chooses the wire format."""
 
     name: str
     """The model's name, as its server knows it."""
+    price: Price | None
+    """The price that it was given."""
     provider: str
+    _recover = False
 
     def __init__(
         self,
@@ -45,6 +50,9 @@ class HttpModel(ABC):
         max_retries: int,
         connect_timeout: float,
         idle_timeout: float,
+        max_concurrency: int | None,
+        price: Price | None,
+        limit: Limit | None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise UsageError("A model needs a name. Pass the one that its server knows it by.")
@@ -53,20 +61,43 @@ class HttpModel(ABC):
         for timeout in (connect_timeout, idle_timeout):
             if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
                 raise UsageError("A model's timeouts are in seconds. Pass a number above 0.")
+        check_limit("max_concurrency", max_concurrency, least=1)
+        if not isinstance(price, Price | None):
+            raise UsageError("price has the wrong type. Pass Price(input=, output=).")
+        if limit is not None and not hasattr(limit, "settle"):
+            raise UsageError("limit has the wrong type. Pass a ringfence.limits.RateLimit.")
         _check_type(settings)
-        self.name = name
-        self._url = url
-        self._settings = settings or ModelSettings()
+        self.name, self.price = name, price
+        self._url, self._limit = url, limit
+        self._settings = own_copy(settings) or ModelSettings()
         headers = {"content-type": "application/json", "user-agent": "ringfence", **headers}
         self._headers = overlaid(headers, self._settings.extra_headers)
-        self._key = f"{self.provider}:{url.netloc}"
-        self._max_retries = max_retries
-        self._connect_timeout, self._idle_timeout = connect_timeout, idle_timeout
-        self._lock = threading.Lock()
-        self._pools: Pools | None = None
+        self._max_retries, self._idle_timeout = max_retries, idle_timeout
+        self._gates = PerProcess(partial(Gates, max_concurrency))
+        self._pools = PerProcess(partial(_pools, url.geturl(), connect_timeout))
+        self._used = False
+        # What refusals have taught, by the kind of request. Of two that race, either will do.
+        self._lessons: dict[object, frozenset[str]] = {}
+        self._set_vendor(vendor_at(url))
+
+    def _set_vendor(self, vendor: str) -> None:
+        self._vendor, self._quirks = vendor, foretold(vendor, self.name)
+        self._tariff = Tariff(self.name, vendor, self._url, self.price)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r} at {self._url.scheme}://{self._url.netloc})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot be pickled, since it holds a key and connections. Send its name, or "
+            "build it in the other process."
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,14 +107,23 @@ class HttpModel(ABC):
 
     async def aclose(self) -> None:
         """Close the connections. Requests under way finish first, and a later one reconnects."""
-        if self._pools:
-            await self._pools.aclose()
+        if self._used:
+            await self._pools.get().aclose()
 
     @abstractmethod
-    def _body(self, request: ModelRequest, settings: ModelSettings) -> bytes: ...
+    def _post(self, turn: Turn, headers: dict[str, str]) -> Post: ...
 
-    @abstractmethod
-    def _reader(self, request: ModelRequest, settings: ModelSettings) -> Reader: ...
+    def _at(self, path: str) -> str:
+        return self._url._replace(path=self._url.path + path).geturl()
+
+    def _answered(self, turn: Turn) -> None:  # noqa: B027
+        """A subclass may note what got through."""
+
+    def _turn(self, request: ModelRequest) -> Turn:
+        settings = _settle(self._settings, request)
+        quirks = self._lessons.get(_kind(request, settings), self._quirks)
+        recover = self._recover and self._vendor not in ("openai", "azure")
+        return Turn(self.name, self._url.netloc, self._vendor, request, settings, quirks, recover)
 
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Take one turn.
@@ -91,32 +131,31 @@ class HttpModel(ABC):
         Raises:
             ModelError: The server failed for good, or refused to answer.
         """
-        settings = _settle(self._settings, request)
-        body = self._body(request, settings)
+        turn = self._turn(request)
         theirs = request.settings.extra_headers if request.settings else None
         headers = overlaid(self._headers, theirs)
-        pools = self._pools or self._open()
-        attempt = 0
-        while True:
-            exchange = _Exchange(self._reader(request, settings), request.emit, self._idle_timeout)
-            try:
-                return await exchange.run(pools, body, headers)
-            except Failure as failure:
-                wait, status = failure.wait(attempt, request.deadline), failure.status
-                attempt += 1
-                if wait is None or exchange.shown or attempt > self._max_retries:
-                    message = failure.explain(repr(self), attempt, self._secrets(headers, pools))
-                    break
-            await asyncio.sleep(wait)
+        pools, self._used = self._pools.get(), True
+        gate = self._gates.get().get(credentials(theirs) if theirs else b"")
+        if not self._tariff.settled:  # The list of prices is slow to load.
+            await asyncio.to_thread(self._tariff.look_up)
+        attempts = Attempts(self, turn, pools, gate, self._tariff, self._limit, self._idle_timeout)
+        try:
+            reply = await attempts.run(self._post, headers, self._max_retries)
+        except Failure as failure:
+            text = failure.explain(repr(self), failure.attempts, self._secrets(headers, pools))
+            error = ModelError(text, status=failure.status, code=failure.code)
+            error.partial = attempts.spent
+        except (asyncio.CancelledError, ModelError) as passing:
+            if attempts.spent:
+                passing.partial = attempts.spent  # type: ignore[union-attr]
+            raise
+        else:
+            if attempts.turn is not turn and len(self._lessons) < _MOST_LESSONS:
+                self._lessons[_kind(request, turn.settings)] = attempts.turn.quirks - PASSING
+            self._answered(attempts.turn)
+            return reply
         # Raised out here so that it has no __context__: aiohttp's errors hold the headers.
-        raise ModelError(message, status=status)
-
-    def _open(self) -> Pools:
-        from ringfence.models.pool import Pools
-
-        with self._lock:
-            self._pools = self._pools or Pools(self._url.geturl(), self._connect_timeout)
-            return self._pools
+        raise error
 
     def _secrets(self, headers: dict[str, str], pools: Pools) -> Iterator[str]:
         public = ("content-type", "user-agent", "anthropic-version", "anthropic-beta")
@@ -128,81 +167,16 @@ class HttpModel(ABC):
         return (part for v in values for part in (v, v.partition(" ")[2]) if len(part) > 3)
 
 
-class _Exchange:
-    """One attempt. Whatever the server does wrong comes out as a `Failure`."""
+def _pools(url: str, connect_timeout: float) -> Pools:
+    from ringfence.models.pool import Pools
 
-    def __init__(self, reader: Reader, emit: Emit | None, idle_timeout: float) -> None:
-        self._reader, self._emit, self._idle_timeout = reader, emit, idle_timeout
-        self.shown = False
-
-    async def run(self, pools: Pools, body: bytes, headers: dict[str, str]) -> ModelReply:
-        with pools.current() as session:
-            post = session.post(pools.url, data=body, headers=headers, allow_redirects=False)
-            async with await pools.wait(post, self._idle_timeout) as response:
-                if response.status >= 300:
-                    text = await self._excerpt(pools, response)
-                    raise Failure.of_response(response.status, response.headers, text)
-                await self._stream(pools, response)
-        try:
-            reply = self._reader.reply()
-        except _MISSHAPEN as error:
-            raise _misshapen(error) from None
-        await self._show()
-        return reply
-
-    async def _excerpt(self, pools: Pools, response: ClientResponse) -> bytes:
-        text, patience = b"", min(self._idle_timeout, 5.0)
-        with suppress(Failure):
-            while len(text) < _EXCERPT_BYTES and (chunk := await pools.read(response, patience)):
-                text += chunk
-        return text[:_EXCERPT_BYTES]
-
-    async def _stream(self, pools: Pools, response: ClientResponse) -> None:
-        reader, parser, start, events = self._reader, EventParser(), b"", 0
-        while not reader.done:
-            try:
-                chunk = await pools.read(response, self._idle_timeout)
-            except Failure:
-                if reader.stop:  # Only the token counts can be missing.
-                    return
-                raise
-            if not events and len(start) < _EXCERPT_BYTES:
-                start += chunk
-            try:
-                for data in parser.feed(chunk):
-                    events += 1
-                    reader.feed(data)
-            except LimitError as error:
-                raise Failure(str(error), "Set max_tokens, or check the server.") from None
-            except _MISSHAPEN as error:
-                if chunk:  # At the end, it is an event that was cut off.
-                    raise _misshapen(error) from None
-            if reader.pieces:
-                await self._show()
-            if not chunk:
-                break
-        if not reader.stop:
-            if not events and start.strip() and response.content_type != "text/event-stream":
-                fix = "Check that base_url is the API's address, and that the server can stream."
-                raise Failure("did not send a stream", fix, said=gist(start), status=200)
-            fix = "Try again, and check the server's log."
-            raise Failure("ended its stream before the reply was finished", fix, retry=True)
-        if not response.content.is_eof():
-            with suppress(Failure):
-                await pools.read(response, _LINGER)
-
-    async def _show(self) -> None:
-        pieces = self._reader.pieces
-        if self._emit:
-            for kind, text in pieces:
-                self.shown = True
-                await self._emit(kind, text)
-        pieces.clear()
+    return Pools(url, connect_timeout)
 
 
-def _misshapen(error: Exception) -> Failure:
-    fix = "Check that the server speaks this model's wire format."
-    return Failure("sent an event that cannot be read", fix, said=error, retry=True)
+def _kind(request: ModelRequest, settings: ModelSettings) -> object:
+    """A server may refuse one schema, or one level of reasoning, and take another."""
+    schema = request.output_schema
+    return settings.reasoning, None if schema is None else hash(dump(schema))
 
 
 def _check_type(settings: object) -> None:
@@ -218,6 +192,7 @@ def _settle(mine: ModelSettings, request: ModelRequest) -> ModelSettings:
             temperature=mine.temperature if theirs.temperature is None else theirs.temperature,
             max_tokens=mine.max_tokens if theirs.max_tokens is None else theirs.max_tokens,
             tool_choice=theirs.tool_choice or mine.tool_choice,
+            reasoning=theirs.reasoning or mine.reasoning,
             extra_body={**(mine.extra_body or {}), **(theirs.extra_body or {})},
         )
     choice = mine.tool_choice

@@ -11,7 +11,7 @@ from mcp import MCPError, types
 from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError
 from mcp.shared.exceptions import UrlElicitationRequiredError
 
-from ringfence.models.failures import _retry_after as retry_after
+from ringfence.models.failures import retry_after
 
 MAX_WAIT_SECONDS = 3600.0
 

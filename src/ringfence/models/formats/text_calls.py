@@ -29,14 +29,11 @@ def recover(text: str, tools: tuple[ToolSpec, ...]) -> tuple[str, tuple[ToolCall
     """Split a reply into its prose and its calls.
 
     A call counts only if it is the whole reply, or in tags at its end, and if every call names a
-    real tool. One that the model quotes, or only thinks about, stays text.
+    real tool. One that the model quotes stays text.
     """
     if len(text) > MAX_CHARS or text.count("<parameter=") > MAX_PARAMETERS:
         return text, ()
-    thoughts, end, rest = (
-        text.rpartition("</think>") if text.startswith("<think>") else ("", "", text)
-    )
-    prose, *tagged = rest.split("<tool_call>")
+    prose, *tagged = text.split("<tool_call>")
     if tagged:
         if prose.count("`") % 2:
             return text, ()
@@ -52,7 +49,7 @@ def recover(text: str, tools: tuple[ToolSpec, ...]) -> tuple[str, tuple[ToolCall
         calls += found
         if not found or len(calls) > MAX_CALLS:
             return text, ()
-    return (thoughts + end + prose).strip(), tuple(calls)
+    return prose.strip(), tuple(calls)
 
 
 def _parse(body: str, tools: tuple[ToolSpec, ...]) -> list[ToolCall]:

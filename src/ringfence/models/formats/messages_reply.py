@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ringfence._messages import Message, ModelReply
+from ringfence._messages import Message
 from ringfence.models.failures import Failure
-from ringfence.models.wire import Reader, count, load, mend
+from ringfence.models.formats.reader import Reader
+from ringfence.models.formats.turn import Tokens, Turn
+from ringfence.models.formats.wire import count, load, mend
 
 _CUT = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 
@@ -15,12 +17,14 @@ _CUT = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 class MessagesReader(Reader):
     """Reads events, and skips the kinds that it does not know, as the API asks."""
 
-    def __init__(self, key: str) -> None:
-        super().__init__(key)
+    name = "anthropic"
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
         # For each index: the block as it started, and the pieces of each field since.
         self._open: dict[int, dict[str, list[str]]] = {}
         self._blocks: list[tuple[dict[str, Any], dict[str, list[str]]]] = []
-        self._usage: dict[str, int] = {}
+        self._usage: dict[str, Any] = {}
         self._details: dict[str, Any] = {}
 
     def feed(self, data: bytes) -> None:
@@ -34,6 +38,7 @@ class MessagesReader(Reader):
                 block = event["content_block"]
                 parts = self._open[event["index"]] = {}
                 self._blocks.append((block, parts))
+                self.progress += 1
                 self._add(parts, block)
             case "message_start":
                 self._count(event["message"])
@@ -50,48 +55,52 @@ class MessagesReader(Reader):
         for name in ("text", "thinking", "partial_json", "signature"):
             if piece := fields.get(name):
                 parts.setdefault(name, []).append(piece)
-                if name in ("text", "thinking"):
-                    self.show("text" if name == "text" else "reasoning", piece)
+                if name == "text":
+                    self.say(piece)
+                elif name == "thinking":
+                    self.think(piece)
+                else:
+                    self.unseen(piece)
 
     def _count(self, holder: dict[str, Any]) -> None:
         # The counts are running totals, and Ollama's first one is only a guess.
-        self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if count(v))
+        self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if v)
+        used = self._usage.get
+        cached = count(used("cache_read_input_tokens"))
+        written = count(used("cache_creation_input_tokens"))
+        self.tokens = Tokens(
+            count(used("input_tokens")) + written + cached,
+            count(used("output_tokens")),
+            cached,
+            written,
+            count(used("cache_creation", {}).get("ephemeral_1h_input_tokens")),
+            service={k: str(used(k)) for k in ("speed", "inference_geo") if used(k)},
+        )
 
-    def reply(self) -> ModelReply:
+    def _message(self) -> Message:
         if self.stop == "refusal":
             raise self.refusal(self._details.get("explanation"))
         if self.stop == "schema_enforcement_failed":
             fix = "Try again, or simplify the schema."
             raise Failure("could not keep to the output's schema", fix, retry=True)
-        cut = self.stop in _CUT
-        text, thoughts, calls = "", "", []
+        self.cut = self.stop in _CUT
+        calls = []
         # The order of the blocks: a length for text, "call" for a call, and any other block whole.
         layout: list[int | str | dict[str, Any]] = []
         for block, parts in self._blocks:
             block.update((name, mend("".join(pieces))) for name, pieces in parts.items())
             given = block.pop("partial_json", "")
             if block["type"] == "text":
-                text += block["text"]
                 layout.append(len(block["text"]))
             elif block["type"] == "tool_use":
                 given = given or (json.dumps(block["input"]) if block.get("input") else "")
                 known = ("type", "id", "name", "input")
                 unknown = {k: v for k, v in block.items() if k not in known and v is not None}
-                calls.append(self.call(block["name"], given, block.get("id") or "", unknown, cut))
+                calls.append(self.call(block["name"], given, block.get("id") or "", unknown))
                 layout.append("call")
             else:
-                thoughts += block.get("thinking", "")
                 # The API would refuse a block that the limit cut short, in every later request.
-                if not cut or block.get("signature") or block["type"] == "redacted_thinking":
+                if not self.cut or block.get("signature") or block["type"] == "redacted_thinking":
                     layout.append({**block, "input": json.loads(given)} if given else block)
         plain = not any(isinstance(slot, dict) for slot in layout)
-        extra = None if plain else {self.key: {"layout": layout}}
-        used = self._usage.get
-        from_cache = used("cache_read_input_tokens", 0)
-        return ModelReply(
-            Message("assistant", text, tuple(calls), reasoning=thoughts, extra=extra),
-            used("input_tokens", 0) + used("cache_creation_input_tokens", 0) + from_cache,
-            used("output_tokens", 0),
-            from_cache,
-            cut,
-        )
+        return self.message(tuple(calls), {} if plain else {"layout": layout})

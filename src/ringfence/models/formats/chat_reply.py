@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
-from ringfence._messages import Message, ModelReply, ToolSpec
-from ringfence.models import text_calls
+from ringfence._messages import Message
 from ringfence.models.failures import Failure
-from ringfence.models.wire import Reader, count, load, mend
+from ringfence.models.formats.reader import Reader
+from ringfence.models.formats.turn import Tokens, Turn
+from ringfence.models.formats.wire import count, load, mend
 
 _CUT = ("length", "max_tokens", "model_length")
 _BROKEN = ("error", "abort", "insufficient_system_resource")
+_DETAIL_TEXT = MappingProxyType({"reasoning.text": "text", "reasoning.summary": "summary"})
 
 
 @dataclass(slots=True)
@@ -42,21 +45,19 @@ class _Call:
 
 
 class ChatReader(Reader):
-    """Reads chunks. Calls to any of `tools` that were written as text are recovered."""
+    """Reads chunks."""
 
-    def __init__(self, key: str, tools: tuple[ToolSpec, ...]) -> None:
-        super().__init__(key)
-        self._tools = tools
-        self._holding = bool(tools)
-        self._opening = ""
-        self._text: list[str] = []
-        self._thoughts: list[str] = []
+    name = "openai"
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
         self._refusal: list[str] = []
         self._thought_field = ""
         self._calls: list[_Call] = []
         self._open: dict[object, _Call] = {}
         self._extra: dict[str, Any] = {}
-        self._usage: dict[str, Any] = {}
+        # OpenRouter's reasoning blocks, each with the pieces of its text.
+        self._details: list[tuple[dict[str, Any], list[str]]] = []
 
     def feed(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -65,7 +66,8 @@ class ChatReader(Reader):
         chunk = load(data)
         if error := chunk.get("error"):
             raise Failure.of_event(error)
-        self._usage = chunk.get("usage") or self._usage
+        if usage := chunk.get("usage"):
+            self.tokens = tokens_of(usage, "prompt", "completion", chunk.get("service_tier"))
         for choice in chunk.get("choices") or ():
             if choice.get("index"):
                 continue
@@ -80,31 +82,49 @@ class ChatReader(Reader):
         text = delta.get("content")
         if len(delta) > 1 or not text:
             self._rest(delta)
-        if not text:
-            return
-        self._text.append(text)
-        if self._holding:
-            self._opening = (self._opening + "".join(text.split()))[:40]
-            if text_calls.may_open(self._opening):
-                return
-            self._holding, text = False, "".join(self._text)
-        self.show("text", text)
+        if isinstance(text, list):
+            self._parts(text)
+        elif text:
+            self.say(text)
+
+    def _parts(self, parts: list[dict[str, Any]]) -> None:
+        """Mistral's form, which it also wants back."""
+        for part in parts:
+            if part["type"] == "text" and part["text"]:
+                self.say(part["text"])
+            elif part["type"] == "thinking":
+                self._thought_field = "content"
+                for thought in part["thinking"]:
+                    self.think(thought.get("text") or "")
+                if signature := part.get("signature"):
+                    self._extra["content"] = signature
 
     def _rest(self, delta: dict[str, Any]) -> None:
         for name in ("reasoning_content", "reasoning"):
             if thought := delta.get(name):
                 self._thought_field = name
-                self._thoughts.append(thought)
-                self.show("reasoning", thought)
+                self.think(thought)
                 break
         for detail in delta.get("reasoning_details") or ():
-            _add_detail(self._extra.setdefault("reasoning_details", []), detail)
+            self._detail(detail)
         if signed := delta.get("extra_content"):
             self._extra["extra_content"] = signed
         if refusal := delta.get("refusal"):
-            self._refusal.append(refusal)
+            self._refusal.append(self.unseen(refusal))
         for place, fragment in enumerate(delta.get("tool_calls") or ()):
             self._fragment(fragment, first=not place)
+
+    def _detail(self, new: dict[str, Any]) -> None:
+        """OpenRouter streams a reasoning block in pieces, and wants it back whole."""
+        self.progress += 1
+        last, pieces = self._details[-1] if self._details else ({}, [])
+        name = _DETAIL_TEXT.get(new.get("type", ""))
+        same = all(last.get(key) == new.get(key) for key in ("type", "index"))
+        if name and same and not last.get("signature"):
+            pieces.append(new.get(name) or "")
+            last.update((key, value) for key, value in new.items() if value)
+        else:
+            self._details.append((new, [new.get(name) or ""] if name else []))
 
     def _fragment(self, fragment: dict[str, Any], *, first: bool) -> None:
         function = fragment.pop("function", None) or {}
@@ -121,47 +141,50 @@ class ChatReader(Reader):
         if ref:
             self._open[index, ref] = call
         if text:
-            call.parts.append(text)
+            call.parts.append(self.unseen(text))
         fragment.pop("type", None)
         if fragment or function:  # What is left is the server's own, and must go back to it.
             call.extra.update((k, v) for k, v in fragment.items() if v is not None)
             if unknown := {k: v for k, v in function.items() if v is not None}:
                 call.extra.setdefault("function", {}).update(unknown)
 
-    def reply(self) -> ModelReply:
+    def _message(self) -> Message:
         if self._refusal or self.stop == "content_filter":
             raise self.refusal("".join(self._refusal) or "a content filter stopped the reply")
-        cut = self.stop in _CUT
-        text, thoughts = mend("".join(self._text)), mend("".join(self._thoughts))
+        self.cut = self.stop in _CUT
         calls = tuple(
-            self.call(call.name, "".join(call.parts), call.id, call.extra, cut)
+            self.call(call.name, "".join(call.parts), call.id, call.extra)
             for call in self._calls
             if call.parts or not call.echo
         )
-        if self._tools and not (calls or cut):
-            text, calls = text_calls.recover(text, self._tools)
-        if self._holding and text:
-            self.show("text", text)
-        if thoughts:
-            self._extra[self._thought_field] = thoughts
-        extra = {self.key: self._extra} if self._extra else None
-        usage = self._usage
-        return ModelReply(
-            Message("assistant", text, calls, reasoning=thoughts, extra=extra),
-            count(usage.get("prompt_tokens")),
-            count(usage.get("completion_tokens")),
-            count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
-            cut,
-        )
+        extra, thoughts = self._extra, self.thoughts()
+        if self._thought_field == "content":
+            signed = {"signature": extra["content"]} if "content" in extra else {}
+            said = [{"type": "text", "text": thoughts}]
+            extra["content"] = [{"type": "thinking", "thinking": said, **signed}]
+        elif self._thought_field:
+            extra[self._thought_field] = thoughts
+        for detail, pieces in self._details:
+            if len(pieces) > 1:
+                detail[_DETAIL_TEXT[detail["type"]]] = mend("".join(pieces))
+            extra.setdefault("reasoning_details", []).append(detail)
+        return self.message(calls, extra)
 
 
-def _add_detail(details: list[dict[str, Any]], new: dict[str, Any]) -> None:
-    """OpenRouter streams a reasoning block in pieces, and wants it back whole."""
-    last = details[-1] if details else {}
-    name = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(new.get("type", ""))
-    same = all(last.get(key) == new.get(key) for key in ("type", "index"))
-    if name and same and not last.get("signature"):
-        text = (last.get(name) or "") + (new.get(name) or "")
-        last.update({key: value for key, value in new.items() if value}, **{name: text})
-    else:
-        details.append(new)
+def tokens_of(usage: dict[str, Any], sent: str, made: str, tier: object) -> Tokens:
+    """OpenAI's two formats count alike, under different names."""
+    prompt, total = count(usage.get(f"{sent}_tokens")), count(usage.get("total_tokens"))
+    parts = usage.get(f"{sent}_tokens_details") or {}
+    cost = usage.get("cost")
+    if usage.get("is_byok"):  # OpenRouter's figure is then only its fee.
+        cost = (cost or 0) + ((usage.get("cost_details") or {}).get("upstream_inference_cost") or 0)
+    return Tokens(
+        prompt,
+        # Gemini counts its thinking in the total alone.
+        max(count(usage.get(f"{made}_tokens")), total - prompt),
+        count(parts.get("cached_tokens")),
+        count(parts.get("cache_write_tokens")),
+        reasoning=count((usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens")),
+        cost=float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
+        service={"service_tier": tier} if isinstance(tier, str) else {},
+    )

@@ -1,0 +1,106 @@
+"""One turn's attempts: each is admitted and charged, and a refusal may change the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ringfence._messages import Message, Model, ModelReply
+from ringfence.models.admission import Gate, Limit
+from ringfence.models.exchange import Exchange, Post
+from ringfence.models.failures import Failure
+from ringfence.models.formats.quirks import taught
+from ringfence.models.formats.turn import Tokens, Turn
+from ringfence.models.prices import added, expected
+from ringfence.models.tariff import Tariff
+
+if TYPE_CHECKING:
+    from ringfence.models.pool import Pools
+
+
+class Attempts:
+    """The state of one call to `respond`.
+
+    Attributes:
+        turn: With the quirks that refusals have taught so far.
+        spent: What the attempts have used, with the text of the last that was cut off.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        turn: Turn,
+        pools: Pools,
+        gate: Gate,
+        tariff: Tariff,
+        limit: Limit | None,
+        idle_timeout: float,
+    ) -> None:
+        self.turn = turn
+        self.spent: ModelReply | None = None
+        self._model, self._pools, self._gate, self._tariff = model, pools, gate, tariff
+        self._limit, self._idle_timeout = limit, idle_timeout
+        self._ticket: object = None
+        self._shown = False
+
+    async def run(
+        self, write: Callable[[Turn, dict[str, str]], Post], headers: dict[str, str], retries: int
+    ) -> ModelReply:
+        self._post = write(self.turn, headers)
+        before = self._acquire if self._limit else None
+        while True:
+            try:
+                return await self._gate.send(self._try, retries, self.turn.request.deadline, before)
+            except Failure as failure:
+                # Each round adds a quirk, and there are few, so this ends.
+                for quirk in () if self._shown else taught(failure):
+                    turn = self.turn._replace(quirks=self.turn.quirks | {quirk})
+                    if (post := write(turn, headers)) != self._post:
+                        self.turn, self._post = turn, post
+                        break
+                else:
+                    raise
+
+    async def _acquire(self) -> None:
+        assert self._limit  # noqa: S101
+        request = self.turn.request
+        tokens = expected(request, self.turn.settings)
+        self._ticket = await self._limit.acquire(tokens.input + tokens.output, request.deadline)
+
+    async def _try(self) -> ModelReply:
+        exchange = Exchange(self.turn, self._post, self._idle_timeout)
+        reader = exchange.reader
+        try:
+            message = await exchange.run(self._pools, self._gate.hold)
+        except Failure as failure:
+            self._shown = exchange.shown
+            failure.retry = failure.retry and not exchange.shown
+            used = 0
+            if reader.progress or (exchange.begun and failure.code == "refused"):
+                withheld = failure.code in ("refused", "too_long")
+                message = Message("assistant") if withheld else reader.so_far()
+                used = self._charge(message, reader.guess(), cut=True)
+            await self._settle(used)
+            raise
+        except BaseException:
+            if exchange.begun:  # The limit keeps its estimate, since nothing may be awaited here.
+                self._charge(reader.so_far(), reader.guess(), cut=True)
+            raise
+        tokens = reader.tokens
+        if not (tokens.input or tokens.output or tokens.cost is not None):
+            tokens = reader.guess()
+            if not exchange.broken:  # It never counts, which must not make it free.
+                tokens = Tokens(cost=self._tariff.cost(tokens))
+        await self._settle(self._charge(message, tokens, cut=reader.cut) or None)
+        assert self.spent  # noqa: S101
+        return self.spent
+
+    def _charge(self, message: Message, used: Tokens, *, cut: bool) -> int:
+        cost = self._tariff.cost(used)
+        reply = ModelReply(message, used.input, used.output, used.cached, cut, self._model, cost)
+        self.spent = added(reply, self.spent)
+        return used.input + used.output
+
+    async def _settle(self, tokens: int | None) -> None:
+        if self._limit and tokens is not None:
+            await self._limit.settle(self._ticket, tokens)
