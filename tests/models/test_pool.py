@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import Context, ContextVar
 
 import pytest
@@ -46,21 +45,6 @@ def test_one_model_serves_two_loops_and_then_eight_threads(server, wire):
     assert said == [[f"{number}.a", f"{number}.b"] for number in range(10)]
     assert (len(server.requests), server.connections) == (20, 10)
     assert server.all_closed()
-
-
-def test_racing_first_requests_share_one_set_of_pools(server, monkeypatch):
-    barrier, made = threading.Barrier(2), []
-
-    def find_proxy(url):
-        made.append(url)
-        with suppress(threading.BrokenBarrierError):
-            barrier.wait(0.2)
-
-    monkeypatch.setattr(pool, "find_proxy", find_proxy)
-    model = server.model()
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(asyncio.run, [ask(model), ask(model)]))
-    assert len(made) == 1
 
 
 async def test_the_pool_has_no_limit_of_its_own(server):

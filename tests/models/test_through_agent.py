@@ -81,4 +81,6 @@ def test_a_name_and_settings_reach_the_server(server, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", server.url)
     agent = Agent(model="ollama:qwen3", settings=ModelSettings(temperature=0))
     assert [agent.run_sync("Hi").output for _ in range(2)] == ["Hello", "Hello"]
-    assert [(r.json["model"], r.json["options"]) for r in server.requests] == [("qwen3", {"temperature": 0})] * 2
+    assert [(r.json["model"], r.json["options"]) for r in server.requests] == [
+        ("qwen3", {"temperature": 0})
+    ] * 2

@@ -9,8 +9,8 @@ import pytest
 
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import ModelSettings, OpenAIModel, failures
-from ringfence.models.formats import frames
 from ringfence.models.failures import Failure
+from ringfence.models.formats import frames
 from tests.models import server as fake
 from tests.models.asking import Watcher, ask
 from tests.models.server import KEY, FakeServer, Raw, Turn, chunk, error

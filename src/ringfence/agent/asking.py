@@ -19,6 +19,7 @@ from ringfence.agent.spec import add_tool
 from ringfence.agent.state import Replied, StopReason
 from ringfence.context import active_model, inner
 from ringfence.errors import ModelError, UsageError
+from ringfence.models.prices import priced, require_price
 from ringfence.tools import Tool
 from ringfence.tools import inner as tool_inner
 
@@ -105,7 +106,9 @@ class Asking(Run):
                 request = replace(request, model=self._resolve(request.model))
             # Charged inside the hooks, so a reply that a guardrail throws away is still paid for.
             reply = await self.respond(request)
-            return replace(reply, message=own_copy(reply.message))
+            return replace(
+                reply, message=own_copy(reply.message), model=reply.model or request.model
+            )
 
         tools: Any = request.tools
         request = replace(request, tools=tuple(map(tool_inner.own_copy, tools)))
@@ -117,6 +120,8 @@ class Asking(Run):
     async def respond(self, request: ModelRequest) -> ModelReply:
         model: Any = request.model
         meter, quota = self.meter, inner.quota(self.ctx)
+        if meter.limits_cost:
+            require_price(model)
         try:
             answer = quota.respond(self.ctx, model, request) if quota else model.respond(request)
             reply = await answer
@@ -128,6 +133,8 @@ class Asking(Run):
             raise
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
+        if reply.cost is None and hasattr(model, "price"):
+            reply = priced(reply, model)
         meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cost)
         if meter.limits_cost and reply.cost is None:
             raise UsageError(
