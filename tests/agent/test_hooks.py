@@ -4,15 +4,17 @@ from dataclasses import replace
 import pytest
 
 from ringfence import (
+    Budget,
     Conversation,
     Hook,
     Message,
     RequestContext,
+    RunResult,
     ToolCall,
     ToolError,
     current_context,
 )
-from ringfence.errors import UsageError
+from ringfence.errors import ModelError, UsageError
 from ringfence.models import ModelReply
 from tests.agent.kit import Hang, add, last, results, scripted
 
@@ -117,3 +119,50 @@ async def test_a_hook_can_put_its_own_timeout_on_a_call():
 
     agent = scripted(ToolCall("hang"), last, tools=[Hang().tool], hooks=[Impatient()])
     assert (await agent.run("go")).output == "Too slow."
+
+
+@pytest.mark.parametrize(
+    ("budget", "max_turns", "reason"), [(Budget(max_turns=2), 9, "budget"), (None, 2, "max_turns")]
+)
+async def test_every_model_call_of_a_hook_is_counted(budget, max_turns, reason):
+    class Stubborn(Hook):
+        async def on_model(self, ctx, request, proceed):
+            while True:
+                try:
+                    await proceed(request)
+                except Exception:
+                    continue
+
+    agent = scripted("ok", hooks=[Stubborn()], max_turns=max_turns)
+    result = await agent.run("go", ctx=RequestContext(budget=budget))
+    assert (result.stop_reason, result.usage.turns) == (reason, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "output", "expected"), [("7", None, "7"), ("7", int, 7), ("seven", int, None)]
+)
+@pytest.mark.parametrize("tries_first", [False, True])
+async def test_a_hook_can_answer_a_whole_run(text, output, expected, tries_first):
+    class Cache(Hook):
+        async def on_run(self, ctx, agent, prompt, proceed):
+            try:
+                if tries_first:
+                    await proceed(prompt)
+            except ModelError:
+                pass
+            return RunResult("done", text, (), ctx.usage, None, None)
+
+    shown, done = [e async for e in scripted(output=output, hooks=[Cache()]).stream("go")]
+    assert (shown.type, shown.text) == ("text", text)
+    assert done.result.output == expected if expected else done.result.problem.code == "bad_output"
+
+
+async def test_a_hook_can_try_the_whole_run_again():
+    class Twice(Hook):
+        async def on_run(self, ctx, agent, prompt, proceed):
+            await proceed(prompt)
+            return await proceed(Message("user", "again"))
+
+    agent = scripted(last, hooks=[Twice()])
+    assert [m.content for m in (await agent.run("go")).messages] == ["again", "again"]
+    assert len((await agent.run("go", conversation=Conversation())).messages) == 4

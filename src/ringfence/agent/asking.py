@@ -96,9 +96,9 @@ class Asking(Run):
         async def proceed(request: ModelRequest) -> ModelReply:
             nonlocal asked
             if asked:
+                self.retries += 1
                 if refusal := self.take_turn():
                     raise OutOfTurns(refusal)
-                self.retries += 1
                 if self.audience is not None:
                     self.audience.ask_again()
             asked = True

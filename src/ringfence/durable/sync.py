@@ -30,12 +30,13 @@ class SyncRuns:
         return _each(self._runs.events(*args, **kwargs))
 
     def __enter__(self) -> Self:
-        self._host = LoopHost("ringfence-durable")
+        host = LoopHost("ringfence-durable")
         try:
-            empty_context().run(self._host.submit, self._runs.__aenter__).result()
+            empty_context().run(host.submit, self._runs.__aenter__).result()
         except BaseException:
-            self._host.close()
+            host.close()
             raise
+        self._host = host
         return self
 
     def __exit__(self, *exc_info: object) -> None:
