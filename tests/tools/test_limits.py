@@ -345,3 +345,19 @@ async def test_a_call_that_waits_for_a_thread_does_not_run_once_its_request_has_
         release.set()
         with pytest.raises(ContextClosedError):
             await task
+
+
+@pytest.mark.parametrize("way", ["cancelled", "dropped", "shut down"])
+async def test_a_call_that_never_gets_a_thread_gives_up_its_serial_turn(way):
+    release, ctx, pool = threading.Event(), RequestContext(), ThreadPoolExecutor(1)
+    step = tool(lambda: "ran", name="step", serial=True)
+    pool.submit(release.wait, 30)
+    if way == "shut down":
+        pool.shutdown(wait=False)
+    task = asyncio.create_task(step.invoke(ctx, executor=pool))
+    await asyncio.sleep(0)
+    task.cancel() if way == "cancelled" else pool.shutdown(wait=False, cancel_futures=True)
+    with pytest.raises(RuntimeError if way == "shut down" else asyncio.CancelledError):
+        await task
+    assert await asyncio.wait_for(step.invoke(ctx), 20) == "ran"
+    release.set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextvars import Context, copy_context
@@ -11,7 +10,7 @@ from functools import partial
 from os import getpid
 from queue import Empty, SimpleQueue
 from threading import Condition, RLock, Thread, get_ident
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from ringfence._runtime.fair import FairQueue
 from ringfence._runtime.forks import PerProcess
@@ -19,6 +18,19 @@ from ringfence.errors import LimitError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Job(Hashable, Protocol):
+    """What a pool runs, for a caller to whom a `Future` costs too much."""
+
+    @property
+    def owner(self) -> Hashable: ...
+
+    def run(self) -> Callable[[], object]:
+        """Do the work, and return the step that makes its outcome known. Neither may raise."""
+
+    def fail(self, error: BaseException) -> None:
+        """Called in place of `run`, if no thread can be started."""
 
 
 class FairPool:
@@ -40,8 +52,17 @@ class FairPool:
     ) -> Future[T]:
         """Run `fn` in a copy of the current `Context`. Cancelling the future unqueues it."""
         job = _Job(owner, partial(copy_context().run, partial(fn, *args, **kwargs)))
-        self._crews.get().add(job)
+        if not (crew := self._crews.get()).add(job):
+            # For a cancelled job, `run` only tells `concurrent.futures.wait`.
+            job.add_done_callback(lambda _: job.cancelled() and crew.withdraw(job) and job.run())
         return job
+
+    def start(self, job: Job) -> None:
+        self._crews.get().add(job)
+
+    def withdraw(self, job: Job) -> bool:
+        """Take a job out of the queue. False if it has a thread already."""
+        return self._crews.get().withdraw(job)
 
     def shutdown(self, wait: bool = True) -> None:
         """Finish what was submitted, and keep no idle thread from here on."""
@@ -64,6 +85,10 @@ class _Job(Future[Any]):
         except BaseException as error:
             return partial(self.set_exception, error)
 
+    def fail(self, error: BaseException) -> None:
+        if self.set_running_or_notify_cancel():
+            self.set_exception(error)
+
 
 class _Crew:
     """A pool's threads in one process."""
@@ -72,18 +97,27 @@ class _Crew:
         self._max, self._name, self._reserve, self._patience = max_threads, name, reserve, idle
         self._share = min(max(reserve // 2, 1), max_threads)
         self._pid = getpid()
-        self._lock = Condition(RLock())  # The garbage collector may cancel a job under it.
-        self._queue: FairQueue[_Job] = FairQueue()
-        self._running: Counter[Hashable] = Counter()
+        self._lock = RLock()  # The garbage collector may cancel a job under it.
+        self._emptied = Condition(self._lock)
+        self._queue: FairQueue[Job] = FairQueue()
+        self._running: dict[Hashable, int] = {}
         self._busy = 0
-        self._idle: list[SimpleQueue[_Job | None]] = []
+        self._idle: list[SimpleQueue[Job | None]] = []
         self._threads: set[int | None] = set()
 
-    def add(self, job: _Job) -> None:
+    def add(self, job: Job) -> bool:
+        """True if nothing is left waiting."""
         with self._lock:
+            if self._busy < self._max and not self._queue:
+                self._hand_over(job)
+                return True
             self._queue.push(job.owner, job)
-            if not self._dispatch():
-                job.add_done_callback(self._unqueue)
+            self._dispatch()
+            return not self._queue
+
+    def withdraw(self, job: Job) -> bool:
+        with self._lock:
+            return self._queue.remove(job.owner, job)
 
     def shutdown(self, wait: bool = True) -> None:
         if self._pid != getpid():  # An exit handler that came through a fork.
@@ -93,34 +127,28 @@ class _Crew:
             while self._idle:
                 self._idle.pop().put(None)
             if wait and get_ident() not in self._threads:
-                self._lock.wait_for(lambda: not self._threads)
-
-    def _unqueue(self, job: Any) -> None:
-        if job.cancelled():
-            with self._lock:
-                if self._queue.remove(job.owner, job):
-                    job.run()  # It only tells `concurrent.futures.wait`.
+                self._emptied.wait_for(lambda: not self._threads)
 
     def _may_go(self, owner: Hashable) -> bool:
-        return self._busy < self._max or self._running[owner] < self._share
+        return self._busy < self._max or self._running.get(owner, 0) < self._share
 
-    def _dispatch(self) -> bool:
-        """Start what may start. True if nothing is left waiting."""
+    def _dispatch(self) -> None:
+        """Start what may start."""
         while self._busy < self._max + self._reserve and (turn := self._queue.pop(self._may_go)):
-            job = turn[1]
-            try:
-                # The last to fall idle goes first, so that spare threads time out.
-                (self._idle.pop() if self._idle else self._hire()).put(job)
-            except RuntimeError:
-                if job.set_running_or_notify_cancel():
-                    job.set_exception(LimitError("No thread can be started. Run less at once."))
-            else:
-                self._busy += 1
-                self._running[job.owner] += 1
-        return not self._queue
+            self._hand_over(turn[1])
 
-    def _hire(self) -> SimpleQueue[_Job | None]:
-        inbox: SimpleQueue[_Job | None] = SimpleQueue()
+    def _hand_over(self, job: Job) -> None:
+        try:
+            # The last to fall idle goes first, so that spare threads time out.
+            (self._idle.pop() if self._idle else self._hire()).put(job)
+        except RuntimeError:
+            job.fail(LimitError("No thread can be started. Run less at once."))
+        else:
+            self._busy += 1
+            self._running[job.owner] = self._running.get(job.owner, 0) + 1
+
+    def _hire(self) -> SimpleQueue[Job | None]:
+        inbox: SimpleQueue[Job | None] = SimpleQueue()
         thread = Thread(target=self._serve, args=[inbox], name=self._name, daemon=True)
         # Without the GIL a new thread inherits its starter's context, and would keep it for good.
         Context().run(thread.start)
@@ -129,16 +157,16 @@ class _Crew:
         self._threads.add(thread.ident)
         return inbox
 
-    def _serve(self, inbox: SimpleQueue[_Job | None]) -> None:
+    def _serve(self, inbox: SimpleQueue[Job | None]) -> None:
         while self._serve_one(inbox):
             pass
         with self._lock:
             self._threads.discard(get_ident())
             if not self._threads:
                 atexit.unregister(self.shutdown)
-                self._lock.notify_all()
+                self._emptied.notify_all()
 
-    def _serve_one(self, inbox: SimpleQueue[_Job | None]) -> bool:
+    def _serve_one(self, inbox: SimpleQueue[Job | None]) -> bool:
         try:
             job = inbox.get(timeout=self._patience)
         except Empty:

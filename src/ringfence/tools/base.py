@@ -31,7 +31,7 @@ class BaseTool(Frozen):
     _arguments: Arguments
     _check: Callable[[Mapping[str, Any]], None] | None
     _pool: FairPool | None
-    _direct: bool
+    _direct: bool  # It needs no turn and no timer.
     _receiver: str | None  # A method's `self` or `cls`, until it is bound.
 
     @property

@@ -6,6 +6,7 @@ import logging
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
+from functools import partial
 from inspect import isawaitable
 from os import urandom
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from ringfence.errors import ToolError
 from ringfence.tools.arguments import CallKey
 from ringfence.tools.base import BaseTool
 from ringfence.tools.running import UNFINISHED, Started, finished, run_guarded
+from ringfence.tools.threads import Trip
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
 log = logging.getLogger("ringfence")
@@ -105,13 +107,14 @@ def _execute(
         values[name] = ctx
     if takes.keys:
         values |= dict.fromkeys(takes.keys, CallKey(key or urandom(16).hex()))
-    if tool._direct and (started is None or (begun := started()) is None):
-        plain: Awaitable[Any] = tool.fn(*args, **values)
-        return plain
-    # `started` has been called for a direct tool, and only its awaiting is left.
-    return run_guarded(
-        tool, ctx, args, values, executor, (lambda: begun) if tool._direct else started
-    )
+    if tool._direct:
+        if started is None or (begun := started()) is None:
+            if tool._pool is None:
+                plain: Awaitable[Any] = tool.fn(*args, **values)
+                return plain
+            return Trip(ctx, partial(tool.fn, *args, **values)).take(executor or tool._pool)
+        started = lambda: begun  # noqa: E731 (it has been called, and is still to be awaited)
+    return run_guarded(tool, ctx, args, values, executor, started)
 
 
 def _advice(tool: BaseTool, ctx: RequestContext) -> str:

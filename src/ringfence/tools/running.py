@@ -1,28 +1,27 @@
-"""Running one call that needs a thread, a turn or a timeout."""
+"""Running one call that needs a turn or a timeout."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
-from contextlib import nullcontext, suppress
-from contextvars import Context, ContextVar, copy_context
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
-from inspect import isawaitable
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias
 
-from ringfence._runtime.loops import call_in, wake
-from ringfence._runtime.pool import FairPool
-from ringfence.context import ContextExecutor, RequestContext, inner
+from ringfence._runtime.loops import call_in
+from ringfence.context import RequestContext
 from ringfence.errors import ToolError
 from ringfence.tools.base import BaseTool
 from ringfence.tools.queue import TurnQueue
+from ringfence.tools.threads import Trip
 
 Started: TypeAlias = Callable[[], Awaitable[None] | None]
 # What a decorator may hand back with the work still to do.
 UNFINISHED = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType, Future})
-# The turns and thread pools that this call's callers hold. Waiting for one would deadlock.
+# The turns that this call's callers hold. Waiting for one would deadlock.
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
 
@@ -44,35 +43,31 @@ async def run_guarded(
         if not tool.serial:
             queue.leave(ticket)
             queue = None
-    thread: Future[Any] | None = None
-    timer = None if tool.timeout is None else asyncio.timeout(None)
-    pool = tool._pool and (executor or tool._pool)
-    token = _held.set((*held, ticket, pool))
+    leave = None if queue is None or ticket is None else partial(queue.leave, ticket)
+    timer = asyncio.timeout(None)
+    token = _held.set((*held, ticket))
     try:
         ctx.require_open()
         if started is not None and (begun := started()) is not None:
             await begun
             ctx.require_open()
-        call = partial(tool.fn, *args, **kwargs)
-        async with timer or nullcontext():
-            if pool is None:
+        async with timer:
+            if tool._pool is None:
                 _start(timer, tool.timeout)
-                return await finished(await call())
+                return await finished(await tool.fn(*args, **kwargs))
             loop = asyncio.get_running_loop()
-            # The clock starts with the thread: time in the pool's queue is not the tool's.
-            begin = timer and partial(call_in, loop, _start, timer, tool.timeout)
-            thread = _submit(ContextExecutor(1) if pool in held else pool, ctx, begin, call)
-            ended = loop.create_future()
-            thread.add_done_callback(lambda _: call_in(loop, wake, ended))
-            try:
-                await ended
-            except BaseException:
-                thread.cancel()
-                raise
-            value = thread.result()
-            return await finished(await value if isawaitable(value) else value)
+
+            def work() -> Any:
+                # The clock starts with the thread: time in the pool's queue is not the tool's.
+                if tool.timeout is not None:
+                    call_in(loop, _start, timer, tool.timeout)
+                return tool.fn(*args, **kwargs)
+
+            # A thread cannot be stopped, so it keeps its turn until it ends.
+            trip, leave = Trip(ctx, work, leave), None
+            return await finished(await trip.take(executor or tool._pool))
     except TimeoutError:
-        if timer is None or not timer.expired():
+        if not timer.expired():
             raise
         raise ToolError(
             f"{tool.name} timed out after {tool.timeout:g} s; outcome unknown. "
@@ -81,11 +76,8 @@ async def run_guarded(
     finally:
         with suppress(ValueError):  # Collected in another context.
             _held.reset(token)
-        if queue is not None and ticket is not None:
-            if thread is None:
-                queue.leave(ticket)
-            else:  # A thread cannot be stopped, so it keeps its turn until it ends.
-                thread.add_done_callback(lambda _: queue.leave(ticket))
+        if leave is not None:
+            leave()
 
 
 async def finished(value: Any) -> Any:
@@ -99,27 +91,7 @@ async def finished(value: Any) -> Any:
     return value
 
 
-def _submit(pool: FairPool | Executor, ctx: RequestContext, *job: Any) -> Future[Any]:
-    if isinstance(pool, FairPool):
-        # Requests with no owner take turns one by one.
-        return pool.submit(ctx.owner or inner.root(ctx), _work, ctx, *job)
-    work = partial(copy_context().run, _work, ctx, *job)
-    # Without the GIL, a new thread of the application's pool would inherit this request.
-    return Context().run(lambda: pool.submit(work))
-
-
-def _work(ctx: RequestContext, begin: Callable[[], None] | None, call: Callable[[], Any]) -> Any:
-    ctx.require_open()
-    if begin is not None:
-        begin()
-    try:
-        value = call()
-    except StopIteration as error:  # A coroutine cannot raise it.
-        raise RuntimeError("The tool raised StopIteration") from error
-    return list(value) if type(value) is GeneratorType else value
-
-
-def _start(timer: asyncio.Timeout | None, seconds: float | None) -> None:
-    if timer is not None and seconds is not None:
+def _start(timer: asyncio.Timeout, seconds: float | None) -> None:
+    if seconds is not None:
         with suppress(RuntimeError):  # The call was cancelled before its thread began.
             timer.reschedule(asyncio.get_running_loop().time() + seconds)

@@ -120,7 +120,7 @@ class Tool(BaseTool, Generic[F]):
             _check=None,
             # A pool for each tool, so that a slow one cannot starve the others.
             _pool=None if is_async else FairPool(MAX_THREADS, f"ringfence-{name}"),
-            _direct=is_async and not (serial or min_interval or timeout is not None),
+            _direct=not (serial or min_interval or timeout is not None),
             __wrapped__=fn,
             __name__=callables.name_of(fn),
             __qualname__=callables.attribute(fn, "__qualname__") or name,
