@@ -77,6 +77,10 @@ def test_earlier_attempts_show_in_the_usage_and_spend_nothing():
     assert (child.usage.turns, child.usage.cost, ctx.usage.turns) == (6, 0.5, 1)
 
 
+def test_no_turn_starts_after_the_deadline():
+    assert inner.meter(RequestContext(budget=Budget(timeout=0))).take_turn() == "timeout"
+
+
 def test_a_quota_stays_with_its_request():
     ctx = RequestContext(owner="ada", quota=(quota := Quota()))
     saved = ctx.child().fork().snapshot()

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import itertools
 import sqlite3
+import subprocess
 import sys
 import threading
 import weakref
@@ -241,6 +242,18 @@ def test_nesting_too_deep_is_the_batchs_error(read):
         ctx = ctx.child()
     with pytest.raises(LimitError):
         read(fan_out(double, [1], ctx=ctx))
+
+
+def test_a_batch_that_a_generator_holds_open_lets_the_program_end():
+    code = """
+from ringfence import fan_out
+def results():
+    with fan_out(lambda ctx, n: n, range(100), concurrency=1) as batch:
+        yield from batch
+print(next(held := results()).value)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("0\n", "")
 
 
 def twice():

@@ -39,6 +39,11 @@ class Slotted:
         self.n = 1
 
 
+class Unique(Plain):
+    def __deepcopy__(self, memo):
+        raise TypeError
+
+
 def knot():
     items = []
     items.append(items)
@@ -60,7 +65,7 @@ def test_data_that_can_change(value):
 @pytest.mark.parametrize(
     "value",
     [
-        *(None, "text", (1, ("a",)), Box(1), Budget(), object(), Plain(), len, Filter),
+        *(None, "text", (1, ("a",)), Box(1), Budget(), object(), Plain(), Unique(n=1), len, Filter),
         *(threading.Lock(), Plain(rows=[], lock=threading.RLock()), [asyncio.Lock()]),
         *(Box([sqlite3.connect(":memory:")]), PromptCache(), Agent(), asyncio.Queue()),
     ],

@@ -45,7 +45,10 @@ def needs_copy(value: object) -> bool:
         changeable = changeable or _can_change(item, bool(held))
         queue += {id(part): part for part in held if id(part) not in seen}.values()
         seen.update(map(id, held))
-    return changeable
+    try:
+        return changeable and deepcopy(value) is not value
+    except Exception:  # Its class refuses, so it is no plain data.
+        return False
 
 
 def _holds_data(kind: type) -> bool:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from threading import get_ident
+from threading import Thread, get_ident
 from typing import Any, TypeVar
 
 from ringfence._runtime.kept import borrowed_loop
-from ringfence._runtime.threads import ContextExecutor
 from ringfence.errors import UsageError
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
 @contextmanager
 def run_beside(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
     """Run a coroutine on this thread's kept loop, but on another thread. Leaving cancels it."""
+    outcome: Future[T] = Future()
     left: Future[None] = Future()
     context = copy_context()
     if running_loop() is not None:
@@ -61,18 +62,25 @@ def run_beside(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
         left.add_done_callback(lambda _: call_in(task.get_loop(), task.cancel))
         return await work
 
-    def run() -> T:
-        if running_loop() is not None:
-            raise UsageError(
-                "Greenlets share one thread, and another's event loop is running on it. Under "
-                "gevent or eventlet, make one sync call at a time, or use threads or processes."
-            )
-        return kept.run(main())
+    def run() -> None:
+        try:
+            if running_loop() is not None:
+                raise UsageError(
+                    "Greenlets share one thread, and another's event loop is running on it. Under "
+                    "gevent or eventlet, make one sync call at a time, or use threads or processes."
+                )
+            outcome.set_result(kept.run(main()))
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with closing(work), borrowed_loop() as kept, ContextExecutor(1, "ringfence-sync") as helper:
-        outcome = context.run(helper.submit, run)
+    with closing(work), borrowed_loop() as kept:
+        # A daemon, or a block that a suspended generator holds open would keep Python from exiting.
+        helper = Thread(target=context.run, args=[run], name="ringfence-sync", daemon=True)
+        helper.start()
         try:
             yield outcome
         finally:
             if not outcome.done():
                 left.set_result(None)
+            if not sys.is_finalizing():
+                helper.join()
