@@ -100,7 +100,7 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp1256", "مرحبا بالعالم كيف حالك اليوم\n"),
         ("cp874", "สวัสดีครับ วันนี้อากาศดี\n"),
         ("cp950", "姓名,城市\n張三,我們在台北的公司工作\n"),
-        ("cp932", "場所,C:\\Users\\これはテストです~\n"),
+        ("cp932", "名前,場所\n山田太郎,東京都の新宿区です\nさくら,C:\\これはテストです\n"),
         ("cp1250", "MZDA;jméno;město\n5;Jiří Dvořák;Plzeň\n"),
         ("cp1251", "1,Order shipped\n" * 2000 + "2,Иван Петров живёт в Москве\n"),
         ("cp1252", "1,Order shipped\n" * 2000 + "2,café crème\n"),

@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ringfence.cli.edit.batch import Job
+from ringfence.cli.record.values import Job
 from ringfence.cli.output.console import one_line, show
 
 

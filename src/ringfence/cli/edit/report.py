@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from itertools import groupby
 from types import MappingProxyType
 
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ringfence import Usage
 from ringfence._runtime.diff import Matcher
-from ringfence.cli.edit.batch import Job
+from ringfence.cli.record.values import Job, Order
 from ringfence.cli.files.text import words
 from ringfence.cli.output.console import count, one_line, prose
 from ringfence.cli.output.escape import printable
@@ -23,22 +23,26 @@ _COLOURS = MappingProxyType(
     {
         "written": "green",
         "changed": "green",
+        "undone": "green",
         "unchanged": "dim",
+        "declined": "dim",
         "skipped": "dim",
         "failed": "red",
         "cancelled": "yellow",
+        "writing": "yellow",
     }
 )
 _SIGNS = MappingProxyType({"-": "red", "+": "green", "@": "cyan", "\\": "dim", " ": ""})
 
 
-def as_json(jobs: Sequence[Job], model: str, write: bool, seconds: float) -> str:
+def as_json(id: str | None, order: Order, jobs: Sequence[Job], seconds: float) -> str:
     """One object, in ASCII. Every key is always there."""
     files = [
         {
             "path": job.target.name,
             "status": job.status,
             "error": job.error,
+            "problem": job.problem,
             "notes": job.notes,
             "encoding": job.encoding,
             "diff": job.diff,
@@ -49,72 +53,87 @@ def as_json(jobs: Sequence[Job], model: str, write: bool, seconds: float) -> str
         }
         for job in jobs
     ]
-    head = {"version": JSON_VERSION, "model": model, "write": write, "files": files}
-    return json.dumps(
-        head | {"usage": asdict(_total(jobs)), "seconds": round(seconds, 3)}, indent=2
-    )
+    head = {"version": JSON_VERSION, "id": id, "model": order.model, "write": order.write}
+    tail = {"files": files, "usage": asdict(_total(jobs)), "seconds": round(seconds, 3)}
+    return json.dumps(head | tail, indent=2)
 
 
-def as_text(console: Console, jobs: Sequence[Job], model: str, seconds: float) -> Iterator[Text]:
-    """Each file's diff and usage, then the totals and what to do next."""
+def as_text(
+    console: Console, id: str | None, jobs: Sequence[Job], due: Sequence[Job], seconds: float
+) -> Iterator[Text]:
+    """The diff and usage of each file that was `due`, then the run's totals and what to do next."""
     told: set[str] = set()
-    for job in jobs:
+    for job in due:
         if job.status == "cancelled" and not job.stop_reason:
             continue  # It never started, and the totals say how many did not.
-        yield Text.assemble(
-            (one_line(job.target.name), "bold"), "  ", (job.status, _COLOURS[job.status])
-        )
-        yield from _diff(job.diff, console.is_terminal)
-        if job.answer:
-            yield from prose(console, job.answer, indent="  > ")
-        for note in job.notes:
-            yield from prose(console, note, "yellow", "  ")
+        yield heading(job.target.name, job.status)
+        yield from details(console, job)
         if job.error:
             # A server that is down fails every file with the same long message.
-            repeated = job.model_error and job.error in told
+            repeated = job.stop_reason == "error" and job.error in told
             told.add(job.error)
             error = "The model failed, as above." if repeated else job.error
             yield from prose(console, error, _COLOURS[job.status], "  ")
         if job.usage.tokens or job.answer or job.diff:
             yield from prose(console, _spent(job.usage, job.seconds), "dim", "  ")
         yield Text()
+    if not due:
+        yield from prose(console, f"Run {id} has nothing left to finish.")
     tally = Counter[str](job.status for job in jobs)
-    parts = ", ".join(f"{tally[status]:,} {status}" for status in _COLOURS if tally[status])
-    yield from prose(console, f"{count(len(jobs), 'file')}: {parts}", "bold")
-    if len(jobs) > 1 and (total := _total(jobs)).tokens:
+    yield from prose(console, tallied(tally), "bold")
+    if len(jobs) > 1 and due and (total := _total(jobs)).tokens:
         yield from prose(console, _spent(total, seconds), "dim")
-    if tally["changed"]:
-        yield from prose(console, "Nothing was written. To save edits, run again with --write.")
-    for advice in dict.fromkeys(filter(None, (_advice(job, model) for job in jobs))):
+    for advice in (*dict.fromkeys(job.advice for job in due if job.advice), *_next(id, tally)):
         yield from prose(console, advice)
 
 
-def _advice(job: Job, model: str) -> str | None:
-    """A model's error names the library's options. This names the command's."""
-    if job.model_error is None:
-        return None
-    provider, _, name = model.partition(":")
-    status = job.model_error.status
-    if status == 429:
-        return "To send fewer requests at once, lower --jobs."
-    if provider == "ollama" and status == 404:
-        return f"To get the model, run: ollama pull {name}"
-    if provider == "ollama" and status is None:
-        return "Start Ollama with `ollama serve`, or set OLLAMA_HOST. If it is slow, lower --jobs."
-    if provider != "ollama" and status in (None, 401, 403, 404):
-        prefix = provider.upper()
-        return f"The key comes from {prefix}_API_KEY, and the address from {prefix}_BASE_URL."
-    return None
+def heading(name: str, status: str) -> Text:
+    """The line that starts a file's part of a report."""
+    return Text.assemble((one_line(name), "bold"), "  ", (status, _COLOURS[status]))
+
+
+def details(console: Console, job: Job) -> Iterator[Text]:
+    """A file's diff, the model's answer, and the notes."""
+    yield from _diff(job.diff, console.is_terminal)
+    if job.answer:
+        yield from prose(console, job.answer, indent="  > ")
+    for note in job.notes:
+        yield from prose(console, note, "yellow", "  ")
+
+
+def tallied(tally: Counter[str]) -> str:
+    """As in "3 files: 2 written, 1 failed"."""
+    parts = ", ".join(f"{tally[status]:,} {status}" for status in _COLOURS if tally[status])
+    return f"{count(tally.total(), 'file')}: {parts}"
+
+
+def gist(prompt: str) -> str:
+    """The start of a prompt, on one line."""
+    line = one_line(" ".join(prompt.split()))
+    return line if len(line) <= 50 else f"{line[:47]}..."
+
+
+def _next(id: str | None, tally: Counter[str]) -> Iterator[str]:
+    if tally["changed"] and id is None:
+        yield "Nothing was written. To save edits, run again with --write."
+    if tally["changed"] and id:
+        nothing = "" if tally["written"] else "Nothing was written. "
+        yield f"{nothing}To save these edits: ringfence apply {id}"
+    if tally["written"] and id:
+        yield f"To take the edits back: ringfence undo {id}"
+    if (tally["failed"] or tally["cancelled"]) and id:
+        yield f"To try the unfinished files again: ringfence resume {id}"
 
 
 def _total(jobs: Sequence[Job]) -> Usage:
-    return Usage(*map(sum, zip(*(astuple(job.usage) for job in jobs), strict=True)))
+    return sum((job.usage for job in jobs), Usage())
 
 
 def _spent(usage: Usage, seconds: float) -> str:
+    cost = "" if usage.cost is None else f"${usage.cost:,.{2 if usage.cost >= 1 else 4}f}, "
     return (
         f"{count(usage.turns, 'turn')}, {count(usage.tool_calls, 'tool call')}, "
-        f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {seconds:.1f} s"
+        f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}{seconds:.1f} s"
     )
 
 

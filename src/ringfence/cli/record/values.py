@@ -65,7 +65,7 @@ class Job:
         """End it with this message."""
         self.status, self.error = "failed", error
 
-
-def unfinished(status: str, *, write: bool) -> bool:
-    """Whether `resume` has work to do on such a file."""
-    return status in ("failed", "cancelled", "writing") or (write and status == "changed")
+    def restart(self) -> None:
+        """Forget an earlier attempt, but not what it spent."""
+        self.status, self.notes, self.diff, self.answer = "cancelled", [], "", ""
+        self.error = self.problem = self.advice = self.encoding = self.stop_reason = None
