@@ -1,5 +1,6 @@
 import asyncio
 import os
+import threading
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -7,20 +8,23 @@ from behave import given, then, when
 from click.testing import CliRunner
 
 from ringfence.cli import main
-from tests.cli.harness import editing, invoke, shown
-from tests.models.server import FakeServer
+from tests.cli.harness import asked_about, command, editing, has_acted, invoke, shown, start
+from tests.models.server import FakeServer, Raw
 
 
 def new_folder(context):
     scratch = TemporaryDirectory()
     context.add_cleanup(scratch.cleanup)
     context.folder = Path(scratch.name)
+    home = TemporaryDirectory()
+    context.add_cleanup(home.cleanup)
+    context.env = {"RINGFENCE_HOME": home.name}
     return context.folder
 
 
 def run(context, *args):
     with FakeServer(context.model_step) as server:
-        context.outcome = invoke(server, *args)
+        context.outcome = invoke(server, *args, **context.env)
 
 
 @given("{count:d} notes on disk, each with its own number")
@@ -80,6 +84,44 @@ def run_on_bad_files(context):
     huge.touch()
     os.truncate(huge, 17 << 20)
     run(context, missing, picture, huge, context.note, "--write")
+
+
+@given("a run with --write that was killed when {done:d} of them were saved")
+def killed_run(context, done):
+    def sign(request):
+        return editing("unsigned", f"signed {shown(request)[1].split()[0]}")(request)
+
+    def step(request):
+        if len(asked_about(server)) > done and has_acted(request):
+            stuck.set()
+            return Raw(end="hang")
+        return sign(request)
+
+    stuck, context.model_step = threading.Event(), sign
+    args = (context.folder, "--write", "--jobs", "1")
+    with FakeServer(step) as server, start(server, *args, env=context.env) as process:
+        reached = stuck.wait(60)
+        process.kill()
+    assert reached
+    assert sum("unsigned" not in note.read_text() for note in context.notes) == done
+
+
+@when("I type `ringfence {words}`")
+def later_command(context, words):
+    with FakeServer(context.model_step) as server:
+        context.outcome = command(server, *words.split(), **context.env)
+    context.asked = asked_about(server)
+
+
+@when("I save other words in the note")
+def saved_later(context):
+    context.saved = b"My own words."
+    context.note.write_bytes(context.saved)
+
+
+@then("the model was asked about {count:d} files")
+def asked(context, count):
+    assert len(context.asked) == count, context.asked
 
 
 @when("I run the ringfence demo")

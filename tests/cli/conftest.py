@@ -6,6 +6,14 @@ from tests.cli.harness import editing
 from tests.models.server import FakeServer
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A state folder of the test's own, which does not exist yet."""
+    path = tmp_path_factory.mktemp("state") / "ringfence"
+    monkeypatch.setenv("RINGFENCE_HOME", str(path))
+    return path
+
+
 @pytest.fixture
 def model_server():
     """A model that changes "teh" to "the"."""

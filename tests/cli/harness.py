@@ -9,7 +9,7 @@ import sys
 from click.testing import CliRunner
 
 from ringfence.cli import main
-from tests.models.server import Turn
+from tests.models.server import Raw, Turn
 
 COMMAND = (sys.executable, "-c", "from ringfence.cli import main; main(prog_name='ringfence')")
 
@@ -43,16 +43,39 @@ def rewriting(change):
     return step
 
 
+def costing(dollars, step=None, tokens=lambda request: 30):
+    """A model whose server reports what each reply cost, and the tokens that it read."""
+
+    def priced(request):
+        *chunks, last, _ = (step or editing())(request).events("openai")
+        last["usage"] |= {"cost": dollars, "prompt_tokens": tokens(request)}
+        events = [*map(json.dumps, [*chunks, last]), "[DONE]"]
+        body = "".join(f"data: {event}\n\n" for event in events).encode()
+        return Raw(body, headers={"Content-Type": "text/event-stream"})
+
+    return priced
+
+
+def asked_about(server):
+    """The file of each loop that has started."""
+    return [shown(request)[0] for request in server.requests if not has_acted(request)]
+
+
 def environment(server):
     return {"RINGFENCE_MODEL": "openai:m", "OPENAI_BASE_URL": f"{server.url}/v1"} | dict.fromkeys(
         ("OPENAI_API_KEY", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES")
     )
 
 
+def command(server, *args, typed=None, **env):
+    """Any of the commands, in this process."""
+    env = environment(server) | env
+    return CliRunner().invoke(main, [*map(str, args)], typed, env, catch_exceptions=False)
+
+
 def invoke(server, *args, prompt="Fix the spelling", **env):
     """`ringfence run` in this process."""
-    args = ["run", prompt, *map(str, args)]
-    return CliRunner().invoke(main, args, env=environment(server) | env, catch_exceptions=False)
+    return command(server, "run", prompt, *args, **env)
 
 
 def outcomes(server, *args, **options):
@@ -61,8 +84,8 @@ def outcomes(server, *args, **options):
     return {entry["path"]: entry for entry in report["files"]}
 
 
-def start(server, *args, env=(), **options):
+def start(server, *args, env=(), verb=("run", "Fix it"), program=COMMAND, **options):
     """`ringfence run` in a process of its own."""
     env = {k: v for k, v in (os.environ | environment(server) | dict(env)).items() if v is not None}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*COMMAND, "run", "Fix it", *args], env=env, **(pipes | options))
+    return subprocess.Popen([*program, *verb, *args], env=env, **(pipes | options))

@@ -115,3 +115,34 @@ def test_the_size_limit(note):
     os.truncate(note, disk.MAX_BYTES + 1)
     with pytest.raises(LimitError, match="16 MiB"):
         disk.read(note)
+
+
+def test_two_commands_never_write_one_file_at_once(note, monkeypatch):
+    def meanwhile(_):
+        monkeypatch.undo()
+        disk.clear_spares(str(note.parent))
+        with pytest.raises(UsageError, match="Another command"):
+            disk.replace(str(note), b"old text", b"theirs")
+
+    monkeypatch.setattr(os, "fsync", meanwhile)
+    save(note)
+    assert (note.read_bytes(), os.listdir(note.parent)) == (b"new", ["note.md"])
+
+
+def test_a_drive_without_locks_is_still_written(note, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
+    save(note)
+    assert note.read_bytes() == b"new"
+
+
+@pytest.mark.parametrize(("text", "stays"), [(b"new", False), (b"ne text", True)])
+def test_the_whole_copy_of_a_half_written_file_is_not_cleared(note, text, stays):
+    (whole := Path(disk._spare_for(str(note), disk._WHOLE))).write_bytes(b"new")
+    (orphan := Path(disk._spare_for(str(note.with_name("deleted.md"))))).touch()
+    note.write_bytes(text)
+    disk.clear_spares(str(note.parent))
+    assert (whole.exists(), orphan.exists()) == (stays, False)
+
+
+def test_running_out_of_descriptors_is_not_blamed_on_the_disk():
+    assert "ulimit -n" in disk.explained(OSError(errno.EMFILE, "Too many open files"))

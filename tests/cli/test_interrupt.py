@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.cli.edit import batch
+from ringfence.cli.edit import loop
 from ringfence.cli.files import disk
 from tests.cli.harness import editing, has_acted, invoke, shown, start
 from tests.models.server import Raw
@@ -51,7 +51,7 @@ def test_a_signal_keeps_finished_work_and_drops_the_rest(model_server, make, num
 )
 def test_a_signal_during_file_work(model_server, make, monkeypatch, during, summary, text):
     path = make("a.md", "b.md")
-    work, stop, stopped = getattr(disk, during), batch.Batch.stop, threading.Event()
+    work, stop, stopped = getattr(disk, during), loop.Editor.stop, threading.Event()
     before = signal.getsignal(signal.SIGTERM)
 
     def interrupted(*args):
@@ -60,7 +60,7 @@ def test_a_signal_during_file_work(model_server, make, monkeypatch, during, summ
         return work(*args)
 
     monkeypatch.setattr(disk, during, interrupted)
-    monkeypatch.setattr(batch.Batch, "stop", lambda self: (stop(self), stopped.set()))
+    monkeypatch.setattr(loop.Editor, "stop", lambda self: (stop(self), stopped.set()))
     result = invoke(model_server, ".", "--write", "--jobs", "1")
     assert (f"2 files: {summary}\n" in result.stdout, path.read_text()) == (True, text)
     assert bool(model_server.requests) == (during == "replace")

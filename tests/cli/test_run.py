@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.cli.edit import batch
+from ringfence.cli.edit import loop
 from ringfence.cli.files import disk
 from tests.cli.harness import calling, editing, has_acted, invoke, outcomes, rewriting, shown
 from tests.models.server import Turn, error
@@ -21,12 +21,14 @@ def test_the_json_report(model_server, make):
     result = invoke(model_server, "é.md", "--json")
     report = json.loads(result.stdout)
     assert min(report.pop("seconds"), report["files"][0].pop("seconds")) > 0
+    assert len(report.pop("id")) == 8
     tokens = {"input_tokens": 60, "output_tokens": 14, "cached_tokens": 24}
-    usage = {"turns": 2, "tool_calls": 1, **tokens}
+    usage = {"turns": 2, "tool_calls": 1, **tokens, "cost": None}
     entry = {
         "path": "é.md",
         "status": "changed",
         "error": None,
+        "problem": None,
         "notes": [],
         "encoding": "utf-8",
         "diff": "--- é.md\n+++ é.md\n@@ -1,1 +1,1 @@\n-teh cat\n+the cat\n",
@@ -112,7 +114,7 @@ def test_jobs_bounds_the_loops_at_once(model_server, make):
     ],
 )
 def test_a_run_that_stops_short_writes_nothing(model_server, make, monkeypatch, then, reason, says):
-    monkeypatch.setattr(batch, "MAX_TURNS", 3)
+    monkeypatch.setattr(loop, "MAX_TURNS", 3)
     path = make("a.md")
     model_server.play(Turn(calls=[EDIT]), then)
     entry = outcomes(model_server, path, "--write")["a.md"]

@@ -49,7 +49,10 @@ class Batch:
                     await on_disk(self._finish, job, *loaded, edited)
         except SpentError as error:
             job.fail(str(error))
-            job.problem, job.advice = "budget", "`resume` may spend that much again, or --max-cost."
+            job.problem, job.advice = (
+                "budget",
+                "To go on, resume the run: --max-cost counts from zero again.",
+            )
         except Exception as error:  # Whatever it is, the other files go on.
             job.fail(disk.explained(error))
             if isinstance(error, NotTextError) and not job.target.named:

@@ -16,8 +16,6 @@ from ringfence.tools import Toolset
 
 MAX_TURNS = 100
 PAGE_CHARS = 12_000
-# Prose has about four characters to a token, and tables have fewer.
-_MOST_CHARS_PER_TOKEN = 6
 _INSTRUCTIONS = (
     "You edit one file, the active document. Make the changes that the user asks for, with the "
     "tools, and change nothing else. Then say in a sentence what you did."
@@ -27,12 +25,24 @@ _OTHER_FILES = frozenset({"create_document", "open_document", "list_documents"})
 
 @dataclass(slots=True)
 class _Watch:
-    """What the hook notes of one loop. `cut`: the server counted too few tokens for a prompt."""
+    """What the hook notes of one loop."""
 
     job: Job
-    charged: float = 0.0
-    cut: bool = False
+    cost: float = 0.0
     rewritten: bool = False
+    cut: bool = False
+    chars: int = 0
+    tokens: int = 0
+
+    def weigh(self, request: ModelRequest, reply: ModelReply) -> None:
+        """Some servers silently cut a long prompt. Their count of tokens then stops growing."""
+        calls = (call for message in request.messages for call in message.tool_calls)
+        chars = sum(len(m.content) for m in request.messages)
+        chars += sum(len(str(call.arguments)) for call in calls)
+        added, counted = chars - self.chars, reply.input_tokens - self.tokens
+        # Prose has about four characters to a token, and no model's context is under 512 tokens.
+        self.cut |= reply.input_tokens >= 512 and added > max(1000, 8 * counted)
+        self.chars, self.tokens = chars, reply.input_tokens
 
 
 _watch = RequestVar[_Watch]("ringfence.cli.watch")
@@ -73,12 +83,14 @@ class Editor(Hook):
             try:
                 edited = await self._converse(watch, text.plain)
             finally:
-                self._allowance.ended(watch.charged, whole=job.stop_reason == "done")
-        if edited is not None and watch.cut and watch.rewritten and len(edited) < len(text.plain) * 0.9:
-            job.problem, job.advice = "too_long", problems.TOO_LONG
-            job.fail("The server read only part of the prompt, so the shorter text was not kept.")
+                self._allowance.ended(watch.cost, whole=job.stop_reason == "done")
+        if edited is None:
             return None
-        return edited if edited is None else text.settled(edited, rewritten=watch.rewritten)
+        if watch.cut and watch.rewritten and len(edited) < 0.9 * len(text.plain):
+            job.problem, job.advice = "too_long", problems.TOO_LONG
+            job.fail("The server read only part of the file, so the shorter text was not kept.")
+            return None
+        return text.settled(edited, rewritten=watch.rewritten)
 
     async def _converse(self, watch: _Watch, content: str) -> str | None:
         documents, job, order, error = self._documents, watch.job, self._order, None
@@ -116,6 +128,9 @@ class Editor(Hook):
         watch, turn = _watch.get(ctx=ctx), ctx.usage.turns
         watch.job.doing = f"turn {turn}" if turn == 1 else f"turn {turn}, after {watch.job.doing}"
         reply = await proceed(request)
+        watch.cost += reply.cost or 0
+        watch.weigh(request, reply)
+        self._allowance.charge(reply.cost or 0)
         return reply
 
     async def on_tool(

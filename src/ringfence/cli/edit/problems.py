@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from ringfence import RunResult
@@ -9,13 +10,19 @@ from ringfence.cli.record.values import Job, Order
 from ringfence.errors import ModelError
 
 TOO_LONG = "Split the file, or choose a --model or a server with a longer context."
-# The end of a sentence that names a Python argument, such as ", or pass api_key=".
-_ARGUMENT = re.compile(r"(?:,? or [^.,]*|(?<=\.) [^.]*)\b[a-z_]+=(?=[\s.,)]|$|\w*\()[^\n]*?(?=\. |\.?$)")
+# A Python argument, as in "pass api_key=." or "ModelSettings(max_tokens=...)".
+_ARGUMENT = re.compile(r"\b[a-z_]+=(?:[\s.,]|$|\w+\()|\b[A-Z]\w+\(\w+=")
 
 
 def without_arguments(message: str) -> str:
     """A message of the library, less the advice that only a program could follow."""
-    return _ARGUMENT.sub("", message).replace("..", ".") if "=" in message else message
+    cause, *rest = re.split(r"(?<=[^.]\.) ", message)
+    kept = [cause]
+    for sentence in rest:
+        choices = sentence.removesuffix(".").split(", or ")
+        if usable := list(takewhile(lambda choice: not _ARGUMENT.search(choice), choices)):
+            kept.append(", or ".join(usable) + "." * sentence.endswith("."))
+    return " ".join(kept)
 
 
 def stopped(job: Job, order: Order, result: RunResult[Any], error: ModelError | None) -> None:

@@ -11,8 +11,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ringfence.cli.record.values import Job
 from ringfence.cli.output.console import one_line, show
+from ringfence.cli.record.values import Job
 
 
 class Progress:

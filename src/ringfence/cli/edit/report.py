@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from itertools import groupby
 from types import MappingProxyType
 
@@ -12,10 +11,10 @@ from rich.text import Text
 
 from ringfence import Usage
 from ringfence._runtime.diff import Matcher
-from ringfence.cli.record.values import Job, Order
 from ringfence.cli.files.text import words
 from ringfence.cli.output.console import count, one_line, prose
 from ringfence.cli.output.escape import printable
+from ringfence.cli.record.values import Job, Order, usage_json
 
 JSON_VERSION = 1
 _LONG_LINE = 1000
@@ -48,13 +47,13 @@ def as_json(id: str | None, order: Order, jobs: Sequence[Job], seconds: float) -
             "diff": job.diff,
             "answer": job.answer,
             "stop_reason": job.stop_reason,
-            "usage": asdict(job.usage),
+            "usage": usage_json(job.usage),
             "seconds": round(job.seconds, 3),
         }
         for job in jobs
     ]
     head = {"version": JSON_VERSION, "id": id, "model": order.model, "write": order.write}
-    tail = {"files": files, "usage": asdict(_total(jobs)), "seconds": round(seconds, 3)}
+    tail = {"files": files, "usage": usage_json(_total(jobs)), "seconds": round(seconds, 3)}
     return json.dumps(head | tail, indent=2)
 
 

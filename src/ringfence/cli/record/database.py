@@ -15,7 +15,7 @@ from typing import Any
 
 from ringfence import Usage
 from ringfence.cli.files.targets import Target
-from ringfence.cli.record.values import Edit, Job, Order
+from ringfence.cli.record.values import Edit, Job, Order, usage_json
 from ringfence.errors import ConflictError, StoreError
 
 FORMAT = 1
@@ -147,20 +147,22 @@ def _order(db: sqlite3.Connection) -> Order:
     return order
 
 
-def _built(kind: Any, saved: dict[str, Any]) -> Any:
+def _built(kind: Any, saved: dict[str, Any], **more: Any) -> Any:
     """A later release may add keys within one format."""
-    return kind(**{each.name: saved[each.name] for each in fields(kind) if each.name in saved})
+    known = {each.name: saved[each.name] for each in fields(kind) if each.name in saved}
+    return kind(**known | more)
 
 
 def _row(job: Job) -> tuple[int, str, str]:
     outcome = {name: getattr(job, name) for name in _OUTCOME}
-    outcome |= {"target": asdict(job.target), "usage": asdict(job.usage)}
+    outcome |= {"target": asdict(job.target), "usage": usage_json(job.usage)}
     return job.number, job.status, json.dumps(outcome)
 
 
 def _job(number: int, status: str, outcome: str, diff: bytes | None) -> Job:
     saved = json.loads(outcome)
-    saved |= {"target": _built(Target, saved["target"]), "usage": _built(Usage, saved["usage"])}
+    usage = _built(Usage, saved["usage"], cost=saved["usage"]["cost"])
+    saved |= {"target": _built(Target, saved["target"]), "usage": usage}
     text = zlib.decompress(diff).decode("utf-8", "surrogatepass") if diff else ""
     job: Job = _built(Job, saved | {"number": number, "status": status, "diff": text})
     return job

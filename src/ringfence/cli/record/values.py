@@ -1,7 +1,7 @@
 """What a run was asked to do, and how each of its files fared."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from ringfence import Usage
 from ringfence.cli.files.targets import Target
@@ -69,3 +69,8 @@ class Job:
         """Forget an earlier attempt, but not what it spent."""
         self.status, self.notes, self.diff, self.answer = "cancelled", [], "", ""
         self.error = self.problem = self.advice = self.encoding = self.stop_reason = None
+
+
+def usage_json(usage: Usage) -> dict[str, Any]:
+    """Its counts and its cost."""
+    return asdict(usage) | {"cost": usage.cost}
