@@ -19,11 +19,11 @@ def texts(*names):
 
 def test_apply_undo_and_apply_again_need_no_model(model_server, make):
     make("a.md", "b.md")
-    id = invoke(model_server, ".").stdout.split("ringfence apply ")[1].strip()
+    run = invoke(model_server, ".").stdout.split("ringfence apply ")[1].strip()
     model_server.requests.clear()
     for verb, text, says in [
         ("undo", OLD, "no written edits"),
-        ("apply", NEW, f"2 files: 2 written\nTo take the edits back: ringfence undo {id}\n"),
+        ("apply", NEW, f"2 files: 2 written\nTo take the edits back: ringfence undo {run}\n"),
         ("apply", NEW, "no edits to write"),
         ("undo", OLD, "2 files: 2 undone"),
         ("undo", OLD, "no written edits"),

@@ -103,9 +103,9 @@ def test_old_runs_go_unless_in_use(model_server, make, home):
     old, busy, young = (run(model_server, make("a.md")) for _ in range(3))
     (home / "runs" / "notes.txt").touch()
     with homes.take(busy):
-        for id, days in ((old, 31), (busy, 31), (young, 29)):
+        for each, days in ((old, 31), (busy, 31), (young, 29)):
             then = time.time() - days * 86400
-            os.utime(next(home.glob(f"runs/*{id}/record.sqlite")), (then, then))
+            os.utime(next(home.glob(f"runs/*{each}/record.sqlite")), (then, then))
         assert kept(model_server) == [young, busy]
     assert len(os.listdir(home / "runs")) == 3
 

@@ -44,11 +44,11 @@ def test_only_unfinished_files_are_asked_about(model_server, make, monkeypatch, 
     make("in/a.md", "in/b.md")
     monkeypatch.chdir("in")
     model_server.play(failing_on("b.md"))
-    id = invoke(model_server, ".", *flags).stdout.split("ringfence resume ")[1].strip()
+    run = invoke(model_server, ".", *flags).stdout.split("ringfence resume ")[1].strip()
     monkeypatch.chdir("..")
     model_server.play(editing())
     model_server.requests.clear()
-    result = command(model_server, "resume", id, "--json", "--model", "openai:other")
+    result = command(model_server, "resume", run, "--json", "--model", "openai:other")
     report = json.loads(result.stdout)
     assert (result.exit_code, asked_about(model_server)) == (0, ["b.md"])
     assert model_server.requests[0].json["model"] == "other"
@@ -56,9 +56,9 @@ def test_only_unfinished_files_are_asked_about(model_server, make, monkeypatch, 
     assert [entry["usage"]["turns"] for entry in report["files"]] == [2, 3]
     assert "+the cat" in report["files"][0]["diff"]
     assert Path("in/b.md").read_bytes() == (NEW if flags else OLD)
-    again = command(model_server, "resume", id, OPENAI_BASE_URL=None)
+    again = command(model_server, "resume", run, OPENAI_BASE_URL=None)
     assert (again.exit_code, "nothing left" in again.stdout) == (0, True)
-    command(model_server, "undo" if flags else "apply", id)
+    command(model_server, "undo" if flags else "apply", run)
     assert {path.read_bytes() for path in Path("in").iterdir()} == {OLD if flags else NEW}
 
 
@@ -111,8 +111,8 @@ def test_a_file_that_changed_during_the_run_is_read_again(model_server, make):
 
 def test_a_run_whose_folder_is_gone(model_server, make, monkeypatch, tmp_path):
     monkeypatch.chdir(make("in/a.md").parent)
-    id = json.loads(invoke(model_server, "missing.md", "--json").stdout)["id"]
+    run = json.loads(invoke(model_server, "missing.md", "--json").stdout)["id"]
     shutil.rmtree(tmp_path / "in")
     assert "folder has been deleted" in command(model_server, "resume").stderr
     monkeypatch.chdir(tmp_path)
-    assert "Cannot enter" in command(model_server, "resume", id).stderr
+    assert "Cannot enter" in command(model_server, "resume", run).stderr
