@@ -29,10 +29,7 @@ class Batch:
         """Fill in each job's outcome."""
         waiting = takewhile(lambda _: not self._editor.stopped, jobs)
         with self._threads:
-            async with (
-                RequestContext(owner="ringfence run"),
-                fan_out(self._attempt, waiting, concurrency=at_once) as batch,
-            ):
+            async with fan_out(self._attempt, waiting, concurrency=at_once) as batch:
                 async for done in batch:
                     if done.error:
                         raise done.error
@@ -49,10 +46,8 @@ class Batch:
                     await on_disk(self._finish, job, *loaded, edited)
         except SpentError as error:
             job.fail(str(error))
-            job.problem, job.advice = (
-                "budget",
-                "To go on, resume the run: --max-cost counts from zero again.",
-            )
+            job.problem = "budget"
+            job.advice = "To go on, resume the run: --max-cost counts from zero again."
         except Exception as error:  # Whatever it is, the other files go on.
             job.fail(disk.explained(error))
             if isinstance(error, NotTextError) and not job.target.named:

@@ -1,4 +1,4 @@
-"""`ringfence run`, `apply`, `resume`, `undo` and `history`. Each imports its work when it is run."""
+"""`ringfence run`, `apply`, `resume`, `undo` and `history`. Each imports its work late."""
 
 import math
 import sys

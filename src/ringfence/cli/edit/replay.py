@@ -122,15 +122,15 @@ class Replay:
                 return word[0]
 
     def _ending(self, jobs: list[Job], tally: Counter[str]) -> Iterator[Text]:
-        id, console = self._record.id, self._console
+        run, console = self._record.id, self._console
         nothing = "It has no written edits to undo." if self._undo else "It has no edits to write."
         yield from prose(console, report.tallied(tally) if tally.total() else nothing, "bold")
         if tally["written"]:
-            yield from prose(console, f"To take the edits back: ringfence undo {id}")
+            yield from prose(console, f"To take the edits back: ringfence undo {run}")
         if tally["undone"]:
-            yield from prose(console, f"To write the edits again: ringfence apply {id}")
+            yield from prose(console, f"To write the edits again: ringfence apply {run}")
         if not self._undo and any(job.status in ("failed", "cancelled") for job in jobs):
-            yield from prose(console, f"To finish the run's other files: ringfence resume {id}")
+            yield from prose(console, f"To finish the run's other files: ringfence resume {run}")
 
 
 def _abort() -> None:

@@ -26,6 +26,7 @@ from ringfence.cli.record.values import Job, Order
 from ringfence.errors import RingfenceError, UsageError
 from ringfence.models import Model
 from ringfence.models.names import ModelNames, check_name
+from ringfence.models.prices import require_price
 
 _HOW_TO_GET_A_MODEL = """Pass --model NAME, or set RINGFENCE_MODEL.
 
@@ -40,6 +41,10 @@ With a key:
 
 For llama.cpp, vLLM and the like: --model openai:NAME and OPENAI_BASE_URL.
 To see ringfence work with no model: ringfence demo"""
+_NO_PRICE = (
+    "--max-cost needs the model's price, which is not known. "
+    "Install ringfence[prices], which knows those of hosted models, or leave out --max-cost."
+)
 
 
 class Session(ExitStack):
@@ -82,6 +87,11 @@ class Session(ExitStack):
     def _equip(self, order: Order) -> tuple[Editor, int]:
         """Before any loop starts, so that a missing key is reported once."""
         model = _model(order.model)
+        if order.max_cost is not None:
+            try:
+                require_price(model)
+            except UsageError:
+                raise UsageError(_NO_PRICE) from None
         if order.mcp_config is None:
             return Editor(order, model, []), limits.fitted(order.jobs, shared=0, each=0)
         from ringfence.mcp import McpManager, config
@@ -114,15 +124,15 @@ class Session(ExitStack):
         asyncio.run(main())
 
     def _report(self, order: Order, record: Record | None, jobs: list[Job], due: list[Job]) -> bool:
-        id, seconds = record.id if record else None, time.monotonic() - self._started
+        run, seconds = record.id if record else None, time.monotonic() - self._started
         self.close()  # A pager may keep the report waiting, and must not keep the run locked.
         for job in jobs:
             job.status = "cancelled" if job.status == "writing" else job.status
         if self._as_json:
-            click.echo(report.as_json(id, order, jobs, seconds))
+            click.echo(report.as_json(run, order, jobs, seconds))
         else:
             out = open_console()
-            show(out, report.as_text(out, id, jobs, due, seconds))
+            show(out, report.as_text(out, run, jobs, due, seconds))
         return not any(job.status in ("failed", "cancelled") for job in jobs)
 
 

@@ -61,21 +61,21 @@ def runs() -> list[Run]:
 @contextmanager
 def begin(order: Order, jobs: Sequence[Job]) -> Iterator[database.Record]:
     """A new run's record."""
-    id, top = secrets.token_hex(4), root()
-    path = top / f"{time.time_ns()}-{_place(order.folder)}-{id}"
+    run, top = secrets.token_hex(4), root()
+    path = top / f"{time.time_ns()}-{_place(order.folder)}-{run}"
     with ExitStack() as stack:
         try:
             top.parent.mkdir(0o700, parents=True, exist_ok=True)
             top.mkdir(0o700, exist_ok=True)
             path.mkdir(0o700)
-            stack.enter_context(database.locked(path, id))
+            stack.enter_context(database.locked(path, run))
             database.create(path, order, jobs)
         except (OSError, sqlite3.Error) as error:
             shutil.rmtree(path, ignore_errors=True)
             cause = getattr(error, "strerror", None) or error
             raise StoreError(f"Cannot write in {top.parent}: {cause}.") from None
         runs()
-        yield stack.enter_context(database.opened(path, id))
+        yield stack.enter_context(database.opened(path, run))
 
 
 @contextmanager
