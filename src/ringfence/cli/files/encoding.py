@@ -52,7 +52,7 @@ def _detect(data: bytes) -> str:
     if b"\0" not in data:
         # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
         rows = data.splitlines()
-        plain = b"\n".join(filter(bytes.isascii, rows))
+        plain = b"\n".join(row for row in rows if row.isascii())
         data = b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:40]])
     found = chardet.detect(
         data,
@@ -60,7 +60,8 @@ def _detect(data: bytes) -> str:
         max_bytes=len(data),
         prefer_superset=True,
         compat_names=False,
-        exclude_encodings=["shift_jis_2004"],  # It reads a backslash as a yen sign. cp932 does not.
+        # One reads a backslash as a yen sign, and the other is often chosen for Western text.
+        exclude_encodings=["shift_jis_2004", "cp1258"],
     )
     return codecs.lookup(found["encoding"] or "cp1252").name
 
