@@ -10,8 +10,8 @@ import jsonschema
 import pytest
 from click.testing import CliRunner
 
+from ringfence._runtime.escape import printable
 from ringfence.cli import main
-from ringfence.cli.output.escape import printable
 from tests.audit.support import write
 
 APP = """\

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from ringfence._runtime.escape import printable
 from ringfence.audit.finding import SEVERITIES
-from ringfence.cli.output.escape import printable
 from ringfence.errors import UsageError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.output.escape import printable
+from ringfence._runtime.escape import printable
 from ringfence.cli.output.streams import side_channel
 from ringfence.errors import ConflictError, RingfenceError, StoreError
 

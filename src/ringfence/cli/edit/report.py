@@ -11,9 +11,9 @@ from rich.text import Text
 
 from ringfence import Usage
 from ringfence._runtime.diff import Matcher
+from ringfence._runtime.escape import printable
 from ringfence.cli.files.text import words
 from ringfence.cli.output.console import count, one_line, prose
-from ringfence.cli.output.escape import printable
 from ringfence.cli.record.values import Job, Order, usage_json
 
 JSON_VERSION = 1

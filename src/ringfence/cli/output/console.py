@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from ringfence.cli.output.escape import printable
+from ringfence._runtime.escape import printable
 
 
 def open_console(*, stderr: bool = False) -> Console:

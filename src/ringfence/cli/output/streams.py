@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 
 import click
 
-from ringfence.cli.output.escape import printable
+from ringfence._runtime.escape import printable
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF, errno.EAGAIN)
 
@@ -53,6 +53,8 @@ class _Forgiving:
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if "stopped short" in str(record.msg):  # The report says so, with the file's name.
+            return
         cause = f": {record.exc_info[1]}" if record.exc_info else ""
         text = " ".join(f"{record.getMessage()}{cause}".split())
         print(f"Warning: {printable(text)}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.output.escape import printable
+from ringfence._runtime.escape import printable
 from ringfence.cli.serve.common import auth_option, listen, load, origin_option, run_app, wrong_call
 from ringfence.errors import RingfenceError, StoreError
 

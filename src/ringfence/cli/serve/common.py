@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from ringfence.cli.output.escape import printable
+from ringfence._runtime.escape import printable
 from ringfence.errors import UsageError
 
 
