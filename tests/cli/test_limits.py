@@ -134,6 +134,7 @@ def test_a_rewrite_from_the_first_page_alone_is_refused(model_server, make):
         ("It needs a key. Set X_API_KEY, or pass api_key=.", "It needs a key. Set X_API_KEY."),
         ("No price. Give it price=Price(...). Or wait.", "No price. Or wait."),
         ("Too long. Use OllamaModel(context=8192).", "Too long."),
+        ("It went silent. If it is slow, raise idle_timeout.", "It went silent."),
         ("HTTP 400. max_tokens=9 is too few", "HTTP 400. max_tokens=9 is too few"),
     ],
 )

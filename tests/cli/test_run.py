@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -245,6 +246,7 @@ def test_a_failing_model_is_explained_once(model_server, make, model, status, ad
         host = f"127.0.0.1:{model_server.port if status else deaf.getsockname()[1]}"
         result = invoke(model_server, ".", "--model", model, OLLAMA_HOST=host)
     assert result.exit_code == 1
+    assert (result.stderr.count("\n"), re.findall(r"[a-z]_[a-z]|=", result.stdout)) == (2, [])
     assert result.stdout.count(advice) == result.stdout.count("127.0.0.1") == 1
 
 

@@ -11,12 +11,15 @@ from ringfence.errors import ModelError
 
 TOO_LONG = "Split the file, or choose a --model or a server with a longer context."
 # A Python argument, as in "pass api_key=." or "ModelSettings(max_tokens=...)".
-_ARGUMENT = re.compile(r"\b[a-z_]+=(?:[\s.,]|$|\w+\()|\b[A-Z]\w+\(\w+=")
+_ARGUMENT = re.compile(
+    r"\b[a-z_]+=(?:[\s.,]|$|\w+\()|\b[A-Z]\w+\(\w+="
+    r"|\b(?:\w+_timeout|max_retries|max_concurrency|extra_body)\b|(?:Set|[Rr]aise) max_tokens"
+)
 
 
 def without_arguments(message: str) -> str:
     """A message of the library, less the advice that only a program could follow."""
-    cause, *rest = re.split(r"(?<=[^.]\.) ", message)
+    cause, *rest = re.split(r"(?<=[^.]\.) ", message.replace("base_url", "the base URL"))
     kept = [cause]
     for sentence in rest:
         choices = sentence.removesuffix(".").split(", or ")
@@ -57,8 +60,10 @@ def _advice(code: str, status: int | None, model: str) -> str | None:
     if provider == "ollama" and code == "model_unavailable":
         return "Start Ollama with `ollama serve`, or set OLLAMA_HOST. If it is slow, lower --jobs."
     if provider != "ollama" and (code in ("model_auth", "model_unavailable") or status == 404):
-        prefix = provider.upper()
-        return f"The key comes from {prefix}_API_KEY, and the address from {prefix}_BASE_URL."
+        prefix, url = (provider.upper(), "BASE_URL")
+        if provider == "azure":
+            prefix, url = "AZURE_OPENAI", "ENDPOINT"
+        return f"The key comes from {prefix}_API_KEY, and the address from {prefix}_{url}."
     return None
 
 
