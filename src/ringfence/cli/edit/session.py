@@ -94,10 +94,11 @@ class Session(ExitStack):
                 raise UsageError(_NO_PRICE) from None
         if order.mcp_config is None:
             return Editor(order, model, []), limits.fitted(order.jobs, shared=0, each=0)
-        from ringfence.mcp import McpManager, config
+        from ringfence.mcp import McpManager
+        from ringfence.mcp.client import config
 
         servers = config.read(order.mcp_config)
-        entries = config.parse(servers).values()
+        entries = config.parse(servers).servers.values()
         each = sum(entry.per_request for entry in entries)
         at_once = limits.fitted(order.jobs, shared=len(entries) - each, each=each)
         manager = self.enter_context(McpManager(servers, max_connections=at_once))

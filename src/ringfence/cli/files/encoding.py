@@ -63,7 +63,9 @@ def _detect(data: bytes) -> str:
         # One reads a backslash as a yen sign, and the other is often chosen for Western text.
         exclude_encodings=["shift_jis_2004", "cp1258"],
     )
-    return codecs.lookup(found["encoding"] or "cp1252").name
+    codec = codecs.lookup(found["encoding"] or "cp1252").name
+    # Where both read the same, the commoner one is likelier to hold what an edit adds.
+    return "cp1252" if data.decode(codec, "replace") == data.decode("cp1252", "ignore") else codec
 
 
 def is_binary(text: str) -> bool:
