@@ -67,7 +67,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    _start_watch(item.config)
     wanted = item.config.getoption("ringfence_context") or item.get_closest_marker(
         "request_context"
     )
@@ -79,8 +78,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         item.fixturenames = [*wide, "request_context", *(n for n in names if n not in wide)]
 
 
-def _start_watch(config: pytest.Config) -> None:
+@pytest.hookimpl(tryfirst=True, wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     """Listen to strict scripts and cassettes, if the suite has imported them."""
+    config = item.config
     if watch := config.stash.get(_WATCH, None):
         watch.clear()
     elif "ringfence" in sys.modules:
@@ -91,6 +92,7 @@ def _start_watch(config: pytest.Config) -> None:
         before = watching.get()
         watching.set((watch,))
         config.add_cleanup(partial(watching.set, before))  # type: ignore[arg-type]
+    return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 from pydantic import BaseModel, Field
 
-from ringfence import Agent, Hook, RequestContext, ToolError
+from ringfence import Agent, Budget, Hook, RequestContext, ToolError
 from ringfence.errors import ModelError, UsageError
-from ringfence.models import Message, ModelReply, ScriptedModel, ToolCall
+from ringfence.models import Message, ModelReply, Price, ScriptedModel, ToolCall
 from tests.models.asking import PROMPT, add, ask
 
 SAID = Message("assistant", "Said")
@@ -174,3 +174,23 @@ def test_a_strict_script_fails_where_a_plain_one_goes_on(steps, why):
 def test_a_tool_may_turn_a_strict_script_down_on_purpose():
     model = ScriptedModel([ToolCall("decline"), "Sorry."], strict=True)
     assert Agent(model=model, tools=[decline]).run_sync("Hi").output == "Sorry."
+
+
+async def test_a_price_gives_each_reply_a_cost_that_a_budget_counts():
+    steps = [ModelReply(Message("assistant", "", (ToolCall("add", {"a": 1}),)), 10**6, 10**6), "Ok"]
+    model = ScriptedModel(steps, price=Price(input=2, output=8))
+    first, last = await ask(model), await ask(model, PROMPT, SAID)
+    assert (first.cost, first.model, last.model) == (10, model, model)
+    assert last.cost == pytest.approx((2 * last.input_tokens + 8 * last.output_tokens) / 1e6)
+    ctx = RequestContext(budget=Budget(max_cost=5))
+    result = await Agent(model=model, tools=[add]).run("Hi", ctx=ctx)
+    assert (result.stop_reason, result.usage.cost) == ("budget", 10)
+    assert (await ask(ScriptedModel(["Ok"]))).cost is None
+    with pytest.raises(UsageError, match="Price"):
+        ScriptedModel(["Ok"], price=2)
+
+
+def test_a_limit_on_cost_is_no_free_pass_for_a_script_with_no_price():
+    ctx = RequestContext(budget=Budget(max_cost=5))
+    with pytest.raises(UsageError, match="price"):
+        Agent(model=ScriptedModel(["Ok"])).run_sync("Hi", ctx=ctx)

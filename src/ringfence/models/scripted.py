@@ -15,7 +15,9 @@ from ringfence._messages import Message, ModelReply, ModelRequest, ToolCall
 from ringfence.context import RequestContext
 from ringfence.context.inner import get_current
 from ringfence.errors import ModelError, UsageError
+from ringfence.models.prices import priced
 from ringfence.models.steps import Step, described, fresh, is_function, played, sealed
+from ringfence.models.tariff import Price
 from ringfence.models.watch import Watch, fail, unused, watches, watching
 
 MAX_RETRYING = 10_000
@@ -35,16 +37,25 @@ class ScriptedModel:
             or a function (sync or async) from the `ModelRequest` to one of these. After an
             exception, a retry of the turn, or of the owner's prompt, gets the next step.
         latency: Seconds to wait before each reply.
+        price: What those tokens cost. Without it, a reply's cost is not known.
         strict: Fail the test on an unknown tool, bad arguments, a tool's crash or an unused step.
     """
 
     name = "scripted"
 
     def __init__(
-        self, steps: Iterable[Step], *, latency: float = 0.0, strict: bool = False
+        self,
+        steps: Iterable[Step],
+        *,
+        latency: float = 0.0,
+        price: Price | None = None,
+        strict: bool = False,
     ) -> None:
         if not isinstance(steps, Iterable) or isinstance(steps, str | ToolCall | dict):
             raise UsageError("ScriptedModel takes a list of steps. Write ScriptedModel([step]).")
+        if not isinstance(price, Price | None):
+            raise UsageError(f"price is {price!r:.40}. Pass Price(input=, output=).")
+        self.price = price
         self._steps: tuple[Any, ...] = tuple(s if is_function(s) else sealed(s) for s in steps)
         self._latency = latency
         # The steps of each turn: the errors that its first attempts meet, then its reply.
@@ -100,9 +111,10 @@ class ScriptedModel:
         if isinstance(step, BaseException):
             raise fresh(step)
         if isinstance(step, ModelReply):
-            return step
-        written = len(step.content) // 4 + len(step.tool_calls) + 1
-        return ModelReply(step, size // 4 + 1, written, 0, False, self)
+            return priced(step, self)
+        read, written = size // 4 + 1, len(step.content) // 4 + len(step.tool_calls) + 1
+        cost = None if self.price is None else self.price.cost(read, written)
+        return ModelReply(step, read, written, 0, False, self, cost)
 
     def _check_results(self, request: ModelRequest) -> None:
         for result in takewhile(lambda m: m.role != "assistant", reversed(request.messages)):

@@ -34,17 +34,18 @@ class Watch:
             self._failures.append(failure)
 
     def clear(self) -> None:
-        self._failures, self._unplayed = [], {}
+        self._failures.clear()
+        self._unplayed.clear()
 
     def verify(self) -> None:
         """Raise the first thing that went wrong, and start afresh."""
         __tracebackhide__ = True
-        failures, unplayed = self._failures, self._unplayed
+        failures, unplayed = self._failures.copy(), self._unplayed.copy()
         self.clear()
         for failure in failures:
             if not _expected(failure):
                 raise ModelCheckError(str(failure)) from failure
-        for steps in () if failures else unplayed.copy().values():
+        for steps in () if failures else unplayed.values():
             if steps:
                 raise fail(unused(steps))
 
