@@ -7,7 +7,9 @@ import anyio
 import pytest
 
 from ringfence import RequestContext
-from ringfence.store import calls, open_store, sql
+from ringfence.store import calls, database, open_store
+from ringfence.store.turns import Turns
+from tests.services import until
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ async def test_a_flood_that_holds_every_thread_and_connection_leaves_a_reserve(l
     try:
         for number in range(100):
             flood.append(asyncio.create_task(call("ada", block)))
-            if number < sql.CONNECTIONS:
+            if number < database.CONNECTIONS:
                 assert await asyncio.to_thread(inside.acquire, timeout=10)
         assert await asyncio.wait_for(call("bob", lambda *_: lite.list("bob", "k")), 10) == []
     finally:
@@ -67,3 +69,31 @@ async def test_a_call_in_a_cancelled_anyio_scope_sleeps(lite):
     del loop._run_once
     assert scope.cancelled_caught
     assert 0 < len(turns) < 30
+
+
+def test_owners_take_turns_at_sqlites_one_writer(lite):
+    order, threads = [], []
+
+    def write(owner):
+        with lite._writing(owner):
+            order.append(owner)
+
+    with lite._writing("ada"):
+        for owner in ["ada", "ada", "ada", "bob"]:
+            threads.append(threading.Thread(target=write, args=[owner]))
+            threads[-1].start()
+            until(lambda: len(lite._writer._waiting) == len(threads))
+    for thread in threads:
+        thread.join()
+    assert order == ["ada", "bob", "ada", "ada"]
+
+
+def test_a_turn_that_comes_as_its_wait_ends_is_passed_on():
+    def too_late():
+        turns.__exit__()
+        raise TimeoutError
+
+    turns = Turns().take("ada", pytest.fail)
+    with pytest.raises(TimeoutError):
+        turns.take("bob", too_late)
+    turns.take("cy", pytest.fail)

@@ -108,9 +108,13 @@ async def test_a_stranger_may_append_under_a_holder(store):
     with pytest.raises(ConflictError) as caught:
         await log.commit(Change(key=KEY, lease=lease, at=1, entries=["3"]))
     assert caught.type is ConflictError
-    await log.commit(Change(key=KEY, lease=lease, at=2, entries=["3"], release=True))
-    head, entries = await log.read(KEY)
-    assert (head.held, entries) == (False, ["1", "2", "3"])
+    await log.commit(Change(key=KEY, lease=lease, at=2, entries=["3"], data={"n": 3}))
+    await log.commit(Change(key=KEY, lease=lease, at=3, entries=["4", "5"]))
+    await log.commit(Change(key=KEY, lease=lease, at=5, entries=["6"], state="s"))
+    await log.commit(Change(key=KEY, lease=lease, at=6, entries=["7"], release=True))
+    with pytest.raises(LeaseLost):
+        await log.commit(Change(key=KEY, lease=lease, at=7, entries=["8"]))
+    assert await log.read(KEY) == (Head(KEY, 7, "s", "", "", {"n": 3}, False, False), [*"1234567"])
 
 
 async def test_lists_are_newest_first_and_by_owner(store):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ringfence.errors import ConflictError, StoreError
-from ringfence.store import Write, calls, memory, open_store, sql, sqlite
+from ringfence.store import Write, calls, database, memory, open_store, sqlite
 from tests.store.racing import meeting, together
 
 
@@ -66,7 +66,7 @@ def test_threads_queue_for_sqlite_and_do_not_spend_its_timeout(tmp_path, monkeyp
 
 
 def test_writers_that_queue_for_sqlite_give_up_and_hold_no_connection(tmp_path, monkeypatch):
-    monkeypatch.setattr(sql, "CONNECTIONS", 2)
+    monkeypatch.setattr(database, "CONNECTIONS", 2)
     monkeypatch.setattr(sqlite, "QUEUE_SECONDS", 0.01)
     with open_store(f"sqlite:///{tmp_path}/db") as store:
         change, outcomes = store._change, []

@@ -46,7 +46,7 @@ class Worker:
         self._plan = as_plan(record)
         self._request = request
         self._draft = draft
-        self._chore = partial(chores.submit, records.owner)
+        self._chore: Callable[[Callable[[], None]], object] = partial(chores.submit, records.owner)
         self._release = release
         self._journals = journals(records.store)
         self._key = records.key(record.id)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ringfence._runtime.loops import call_in, wake
 from ringfence._runtime.pool import FairPool
 from ringfence.context import RequestContext
-from ringfence.context.current import get_current
+from ringfence.context.inner import get_current
 from ringfence.store.waits import impatient
 
 T = TypeVar("T")

@@ -8,8 +8,7 @@ from hashlib import blake2b
 from math import inf
 from typing import Any
 
-from ringfence.context.current import get_current
-from ringfence.context.inner import began
+from ringfence.context.inner import began, get_current
 from ringfence.errors import StoreError
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
 from ringfence.errors import UsageError
 from ringfence.store import schema
 from ringfence.store.sql import SqlStore
+from ringfence.store.turns import Turns
 from ringfence.store.waits import STEP_SECONDS, WAIT_SECONDS, check_wait
 
 QUEUE_SECONDS = 30
@@ -51,7 +51,7 @@ class SqliteStore(SqlStore):
 
     def _start(self) -> None:
         super()._start()
-        self._writer = threading.Lock()
+        self._writer = Turns()
 
     def _begin(self, owners: Collection[str], *, alone: bool, idle: float = 5) -> str:
         return self._begin_alone
@@ -76,17 +76,10 @@ class SqliteStore(SqlStore):
         sleep(0.001)  # A change of journal mode does not wait by itself.
         return connection
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        # SQLite makes a second writer sleep and poll. Threads queue faster on a lock, and they
-        # take it before a connection, so that waiting writers leave the pool to readers.
-        since, writer = monotonic(), self._writer
-        while not writer.acquire(timeout=STEP_SECONDS):
-            check_wait(since, QUEUE_SECONDS, _HELD)
-        try:
-            yield
-        finally:
-            writer.release()
+    def _writing(self, whose: Hashable) -> Turns:
+        # SQLite makes a second writer sleep and poll. Threads queue faster here, and they do so
+        # before they take a connection, so that waiting writers leave the pool to readers.
+        return self._writer.take(whose, partial(check_wait, monotonic(), QUEUE_SECONDS, _HELD))
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         super()._prepare(connection)  # first, so that a database that we refuse stays as it was
@@ -101,7 +94,7 @@ class SqliteStore(SqlStore):
     def _erase(self, owner: str) -> None:
         super()._erase(owner)
         # Deleted text lingers in free pages, in the gaps of live ones, and in the log.
-        with self._writing():
+        with self._writing(owner):
             self._run(lambda db: db.execute("VACUUM"))
         since = monotonic()
         while self._run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]):

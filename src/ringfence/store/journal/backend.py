@@ -49,8 +49,13 @@ class Batch:
 
     def __init__(self, jobs: list[Job]) -> None:
         self.jobs = jobs
-        self.stamp = randbits(63)
         self.tries = 0
+        self._stamp = 0
+
+    @property
+    def stamp(self) -> int:
+        self._stamp = self._stamp or randbits(63)
+        return self._stamp
 
 
 class Backend(ABC):

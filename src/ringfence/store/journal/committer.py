@@ -33,7 +33,7 @@ class Committer:
         self._queue = FairQueue[Job]()
         self._busy: set[str] = set()
         self._threads = self._idle = 0
-        self._closing = False
+        self._finishing = self._closing = False
 
     def submit(self, job: Job) -> None:
         if not self._backend.threads:
@@ -66,6 +66,7 @@ class Committer:
     def finish(self) -> None:
         """Give what is queued a moment to land. After that, no wait goes on."""
         with self._quiet:
+            self._finishing = True
             self._quiet.wait_for(lambda: not (self._queue or self._busy), CLOSE_SECONDS)
             self._closing = self.heartbeat.closing = True
             self._work.notify_all()
@@ -94,14 +95,17 @@ class Committer:
         finally:
             with self._work:
                 self._busy -= owners
-                self._quiet.notify_all()
+                if self._finishing:
+                    self._quiet.notify_all()
         _answer(jobs)
         return True
 
     def _take(self) -> list[Job]:
         jobs: list[Job] = []
-        while len(jobs) < self._backend.batch_size and (
-            turn := self._queue.pop(lambda owner: owner not in self._busy)
+        while (
+            self._queue
+            and len(jobs) < self._backend.batch_size
+            and (turn := self._queue.pop(lambda owner: owner not in self._busy))
         ):
             jobs.append(turn[1])
         return jobs

@@ -5,9 +5,7 @@
 from __future__ import annotations
 
 import builtins
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, count
 from math import inf
 from typing import Any
@@ -16,11 +14,12 @@ from ringfence.errors import ConflictError
 from ringfence.store.base import decode, encode
 from ringfence.store.erasure import Erased
 from ringfence.store.journal.backend import Backend, Batch, Job
-from ringfence.store.journal.values import Head, Key, Lease, Row
+from ringfence.store.journal.values import Head, Key, Lease, Row, compact
 from ringfence.store.sql import SqlStore, in_lock_order, slots
 
 VALUES = 900  # in one statement; older SQLite takes 999
 _ROW = ", ".join(Row._fields)
+_ADD = "INSERT INTO ringfence_entries VALUES {}"
 _PUT = (
     f"INSERT INTO ringfence_heads (owner, kind, id, {_ROW}) VALUES {{}} ON CONFLICT (number)"
     f" DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in Row._fields[1:])}"
@@ -37,6 +36,10 @@ class InSql(Backend):
         self._store = store
         self.threads = store._committers
         self._select = f"SELECT owner, kind, id, {store._now}, {_ROW} FROM ringfence_heads"
+        self._step = (
+            f"UPDATE ringfence_heads SET length = ?, expires = {store._now} + term,"
+            " data = coalesce(?, data) WHERE number = ? AND token = ? AND length = ?"
+        )
 
     def commit(self, batch: Batch) -> None:
         store, owners = self._store, {job.owner for job in batch.jobs}
@@ -44,10 +47,10 @@ class InSql(Backend):
         def work(db: Any) -> None:
             begin = store._begin(owners, alone=True, idle=2 ** min(batch.tries, 5))
             with store._transaction(db, begin):
-                if self._is_new(db, batch):
+                if self._is_new(db, batch) and not self._append(db, batch.jobs):
                     self._apply(db, batch.jobs)
 
-        with store._writing():
+        with store._writing(Batch):
             store._run(work, store._commit_pool)
 
     def _is_new(self, db: Any, batch: Batch) -> bool:
@@ -56,6 +59,25 @@ class InSql(Backend):
     def _numbers(self, db: Any, wanted: int) -> Iterator[int]:
         (last,) = db.execute("SELECT max(number) FROM ringfence_heads").fetchone()
         return count((last or 0) + 1)
+
+    def _append(self, db: Any, jobs: builtins.list[Job]) -> bool:
+        """The commonest batch, one holder's next step, with no read. False if it did nothing."""
+        job, change = jobs[0], jobs[0].changes[0]
+        lease, at = change.lease, change.at
+        if not (len(jobs) == len(job.changes) == 1 and lease and at and change.entries):
+            return False
+        if job.writes or change.take or change.force or change.release or change.delete:
+            return False
+        if (change.state, change.lane, change.queue, change.due_in) != (None,) * 4:
+            return False
+        data = None if change.data is None else encode(compact(change.data))
+        values = (at + len(change.entries), data, lease.number, lease.token, at)
+        if not self._store._execute(db, self._step, *values).rowcount:
+            return False
+        entries = [(lease.number, n, encode(text)) for n, text in enumerate(change.entries, at)]
+        self._many(db, _ADD, entries)
+        job.error, job.rows = None, {change.key: Row(lease.number, token=lease.token)}
+        return True
 
     def _apply(self, db: Any, jobs: builtins.list[Job]) -> None:
         store = self._store
@@ -86,7 +108,7 @@ class InSql(Backend):
         heads = [(*names[k], *_stored(r)) for k, r in rows.items() if r and r != before.get(k)]
         self._many(db, _PUT, heads)
         kept = [entry for entry in entries if entry[0] in alive]
-        self._many(db, "INSERT INTO ringfence_entries VALUES {}", kept)
+        self._many(db, _ADD, kept)
 
     def _load(self, db: Any, names: dict[Key, tuple[bytes, ...]]) -> tuple[float, dict[Key, Row]]:
         select = (
@@ -132,7 +154,7 @@ class InSql(Backend):
         if extend:
             update = f"UPDATE ringfence_heads SET expires = {store._now} + term WHERE number IN"
             update += f" (SELECT number {ours}{self._skip})"
-            with store._writing():
+            with store._writing(Lease):
                 store._run(lambda db: db.execute(update), store._beat_pool)
         select = f"SELECT token, expires - {store._now} {ours}"
         return dict(store._run(lambda db: db.execute(select).fetchall(), store._beat_pool))
@@ -181,32 +203,6 @@ class InSql(Backend):
         )
         values = (encode(last), encode(kind), *map(encode, lanes), limit)
         return [*map(_head, self._fetch(select, *values))]
-
-
-class InPostgres(InSql):
-    """Writers run side by side, and a commit's answer can be lost on the way."""
-
-    _lock = " FOR UPDATE OF ringfence_heads"
-    _skip = " FOR UPDATE SKIP LOCKED"  # A heartbeat waits for no commit, so none can deadlock.
-
-    def __init__(self, store: SqlStore) -> None:
-        super().__init__(store)
-        self._settled = deque[int]()
-
-    def commit(self, batch: Batch) -> None:
-        super().commit(batch)
-        self._settled.append(batch.stamp)
-
-    def _is_new(self, db: Any, batch: Batch) -> bool:
-        # The receipt commits with the batch. A second try waits here for the first one's outcome.
-        statement = f"INSERT INTO ringfence_receipts VALUES ({batch.stamp}) ON CONFLICT DO NOTHING"
-        with suppress(IndexError):
-            statement += f"; DELETE FROM ringfence_receipts WHERE stamp = {self._settled.popleft()}"
-        return bool(db.execute(statement).rowcount)
-
-    def _numbers(self, db: Any, wanted: int) -> Iterator[int]:
-        select = f"SELECT nextval('ringfence_heads_number_seq') FROM generate_series(1, {wanted})"
-        return (number for (number,) in db.execute(select).fetchall())
 
 
 def _holds(job: Job) -> bool:

@@ -131,6 +131,10 @@ class Row(NamedTuple):
         return Head(key, *self[1:5], data, self.expires > now, self.due <= now)
 
 
+def compact(data: dict[str, Any]) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
 def changed(row: Row | None, change: Change, now: float, number: Callable[[], int]) -> Row | None:
     """The row after the change, or `None` if there is none. Every back end keeps this one rule."""
     old, lease, key = row or Row(), change.lease, change.key
@@ -159,7 +163,7 @@ def changed(row: Row | None, change: Change, now: float, number: Callable[[], in
         state,
         old.lane if change.lane is None else change.lane,
         old.queue if change.queue is None else change.queue,
-        old.data if change.data is None else json.dumps(change.data, separators=(",", ":")),
+        old.data if change.data is None else compact(change.data),
         old.due if change.due_in is None else now + change.due_in,
         token,
         expires,
