@@ -2,17 +2,30 @@ import asyncio
 import json
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from ringfence import Agent, ContextExecutor, Hook, Message, RequestContext, ToolCall, ToolError
-from ringfence.agent import RunRegistry
+from ringfence import (
+    Agent,
+    Budget,
+    ContextExecutor,
+    Hook,
+    Message,
+    RequestContext,
+    ToolCall,
+    ToolError,
+)
+from ringfence.agent import Conversation, RunRegistry
+from ringfence.durable import DurableRuns
 from ringfence.errors import ModelError
 from ringfence.integrations.otel import Tracing
-from ringfence.models import ModelReply, ModelSettings, ScriptedModel
+from ringfence.models import FallbackModel, ModelReply, ModelSettings, ScriptedModel
+from ringfence.store import open_store
 
 SCRIPT = (ToolCall("echo", {"text": "secret argument"}, "c1"), "secret answer")
 
@@ -21,6 +34,8 @@ class Rig:
     def __init__(self):
         self.provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
         self.provider.add_span_processor(SimpleSpanProcessor(exporter))
+        self.reader = InMemoryMetricReader()
+        self.meters = MeterProvider([self.reader], shutdown_on_exit=False)
         self.spans = exporter.get_finished_spans
         self.span = self.provider.get_tracer("test").start_as_current_span
 
@@ -31,9 +46,15 @@ class Rig:
                     raise ToolError("secret failure")
                 return text
 
-        hooks = [Tracing(tracer_provider=self.provider, content=content)]
+        hooks = [
+            Tracing(tracer_provider=self.provider, content=content, meter_provider=self.meters)
+        ]
         model = ScriptedModel(steps)
         return Agent("secret rules", **{"tools": [echo], "model": model, **options}, hooks=hooks)
+
+    def points(self, name):
+        (scope,) = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
+        return [p for m in scope.metrics if m.name == f"gen_ai.{name}" for p in m.data.data_points]
 
     def paths(self):
         """Each span as the names from its root down to it."""
@@ -63,6 +84,7 @@ async def test_spans_follow_the_conventions_and_hold_no_content(rig):
         "gen_ai.request.model": "scripted",
         "gen_ai.request.temperature": 0.0,
         "gen_ai.request.max_tokens": 9,
+        "gen_ai.response.model": "scripted",
         "gen_ai.response.finish_reasons": ("stop",),
         "gen_ai.usage.input_tokens": 10,
         "gen_ai.usage.output_tokens": 3,
@@ -72,6 +94,7 @@ async def test_spans_follow_the_conventions_and_hold_no_content(rig):
     assert first.attributes["gen_ai.response.finish_reasons"] == ("tool_call",)
     assert (call.name, call.attributes["gen_ai.tool.call.id"]) == ("execute_tool echo", "c1")
     assert (run.name, run.attributes["gen_ai.agent.name"]) == ("invoke_agent clerk", "clerk")
+    assert run.attributes["gen_ai.provider.name"] == "ScriptedModel"
     assert run.attributes["gen_ai.usage.input_tokens"] == ctx.usage.input_tokens
     assert all(s.status.is_ok and "secret" not in s.to_json() for s in rig.spans())
 
@@ -168,3 +191,73 @@ async def test_a_request_that_closes_just_before_a_span_still_ends_as_cancelled(
 async def test_with_no_sdk_the_run_is_unchanged():
     agent = Agent(model=ScriptedModel(["Hi."]), hooks=[Tracing(content=True)])
     assert (await agent.run("Go.")).output == "Hi."
+
+
+class Vendor:
+    def __init__(self, provider, name, outcome):
+        self.provider, self.name, self.outcome = provider, name, outcome
+        self.address = f"{provider}.example", 443
+
+    async def respond(self, request):
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
+
+
+async def test_a_call_is_booked_to_the_model_that_answered(rig):
+    down = Vendor("openai", "a", ModelError("Down."))
+    spare = Vendor("gemini", "b", ModelReply(Message("assistant", "1"), 10, 3))
+    settings = ModelSettings(extra_body={"seed": 7, "top_p": "secret"})
+    await rig.agent(model=FallbackModel(down, spare), output=int, settings=settings).run("Go.")
+    chat, run = rig.spans()
+    booked = {"gen_ai.provider.name": "gcp.gemini", "gen_ai.request.model": "b"}
+    assert booked.items() <= dict(run.attributes).items()
+    booked |= {"gen_ai.response.model": "b", "gen_ai.operation.name": "chat"}
+    booked |= {"server.address": "gemini.example", "server.port": 443}
+    asked = {"gen_ai.output.type": "json", "gen_ai.request.seed": 7}
+    assert (booked | asked).items() <= dict(chat.attributes).items()
+    assert (chat.name, "secret" in chat.to_json()) == ("chat b", False)
+    assert [(dict(p.attributes), p.sum) for p in rig.points("client.token.usage")] == [
+        (booked | {"gen_ai.token.type": "input"}, 10),
+        (booked | {"gen_ai.token.type": "output"}, 3),
+    ]
+    (duration,) = rig.points("client.operation.duration")
+    assert (dict(duration.attributes), duration.explicit_bounds[-1]) == (booked, 81.92)
+
+
+async def test_a_failed_call_is_measured_and_what_it_spent_is_counted(rig):
+    error = ModelError("Cut off.")
+    error.partial = ModelReply(Message("assistant", "Hal"), 10, 1)
+    with pytest.raises(ModelError):
+        await rig.agent(model=Vendor("openai", "a", error)).run("Go.")
+    await rig.agent(model=Vendor("openai", "b", ModelReply(Message("assistant", "Hi")))).run("Go.")
+    assert [point.sum for point in rig.points("client.token.usage")] == [10, 1]
+    for name in ("client.operation.duration", "invoke_agent.duration"):
+        assert [p.attributes.get("error.type") for p in rig.points(name)] == ["ModelError", None]
+
+
+async def test_metrics_have_no_series_for_each_owner_or_invented_tool(rig):
+    for owner in ("ada", "bo"):
+        calls = [ToolCall("echo", {"text": "fail"}), ToolCall(f"tool_of_{owner}")]
+        agent, ctx = rig.agent(calls, "Done."), RequestContext(owner=owner)
+        async for _ in agent.stream("Go.", ctx=ctx, conversation=Conversation()):
+            pass
+    tools = {p.attributes["gen_ai.tool.name"]: p.count for p in rig.points("execute_tool.duration")}
+    assert tools == {"echo": 2, "_OTHER": 2}
+    assert [point.count for point in rig.points("invoke_agent.duration")] == [2]
+    assert [point.count for point in rig.points("client.operation.time_to_first_chunk")] == [2]
+
+
+async def test_a_run_names_its_provider_from_the_start_and_its_conversation(rig):
+    agent, ctx = rig.agent(*SCRIPT), RequestContext(owner="ada")
+    with open_store("memory:") as store:
+        await agent.run("Go.", ctx=ctx, conversation=Conversation(store, "plain"))
+        async with DurableRuns(store, [agent]) as runs:
+            await runs.wait(ctx, (await runs.start(ctx, agent, "Go.", conversation="durable")).id)
+    await agent.run("Go.")
+    ids = [s.attributes.get("gen_ai.conversation.id") for s in rig.spans() if s.attributes]
+    assert ids == ["plain"] * 4 + ["durable"] * 4 + [None] * 4
+    await rig.agent(model="mistral:small").run(
+        "Go.", ctx=RequestContext(budget=Budget(max_turns=0))
+    )
+    assert rig.spans()[-1].attributes["gen_ai.provider.name"] == "mistral_ai"

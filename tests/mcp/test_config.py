@@ -174,7 +174,7 @@ def test_an_outer_key_is_told_from_a_server_of_that_name(config, name):
     ("text", "why"),
     [
         ('{"a": {\n"command": "D:\\Projects\\secret"}}', "line 2 has a single backslash"),
-        ('{"a": {"url": "secret"},\n\n"b" {}}', "colon.* on line 3"),
+        ('{"a": {"url": "secret"},\n\n"b" {}}', "'colon' on line 3, found '{'"),
         ("[]", "does not hold an object"),
     ],
 )

@@ -22,6 +22,7 @@ class Journal(ABC):
     durable = False
     # Whether its worker is shutting down, so that no new step should begin.
     leaving = False
+    conversation: str | None = None
 
     @abstractmethod
     async def open(self, ctx: RequestContext, stop: Callable[[], None]) -> State:
@@ -53,6 +54,8 @@ class Resumable:
 
 
 nested: ContextVar[Journal | None] = ContextVar("ringfence.nested", default=None)
+# For hooks that trace: the id of the conversation that their run goes on with.
+conversation_id: ContextVar[str | None] = ContextVar("ringfence.conversation", default=None)
 
 
 class Writer:

@@ -15,7 +15,7 @@ from ringfence.agent.asking import Asking, OutOfTurns, joined
 from ringfence.agent.calls import Calls
 from ringfence.agent.hooks import wrapped
 from ringfence.agent.interrupt import Interrupt
-from ringfence.agent.journal import Paused
+from ringfence.agent.journal import Paused, conversation_id
 from ringfence.agent.problems import blames_input, problem, problem_of
 from ringfence.agent.results import RunResult
 from ringfence.agent.state import Corrected, Ended, Replied, Started, State
@@ -129,11 +129,14 @@ class Loop(Asking):
 
     async def _through_hooks(self, prompt: Message) -> RunResult[Any]:
         step = wrapped(self._converse, self.spec.on_run, RunResult, self.ctx, self.agent)
+        token = conversation_id.set(self.journal.conversation if self.journal else None)
         try:
             result: RunResult[Any] = await step(prompt)
         except Refused as error:
             self.state = State()  # What the hook would not let out stays out of the result.
             return self._result(Ended("error", problem_of(error)))
+        finally:
+            conversation_id.reset(token)
         if result.stop_reason != "done" or (self.state.ended or Ended("error")).reason == "done":
             return result
         # A hook gave an answer of its own.

@@ -147,6 +147,7 @@ class Attempt:
                     self._chat.value.warn_of_lost_model()
             self._before = deepcopy(story.data.get("scopes", {}))
             self._scope = scope = Scope(self, story.state, story.opened.salt, self._before)
+            scope.conversation = story.opened.conversation
             self._loop = loop = Loop(agent, spec(agent), request, scope)
             loop.audience, scope.hooked = audience, bool(loop.spec.on_run)
             loop.meter.carry_in(load_usage(story.data.get("usage")))

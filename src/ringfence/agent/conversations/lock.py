@@ -58,7 +58,7 @@ class Hold(Journal):
     """A conversation as a run's journal. What is stored is a valid history at every moment."""
 
     def __init__(self, kept: Kept, chooses_model: bool) -> None:
-        self._kept = kept
+        self._kept, self.conversation = kept, kept.stored.id
         self._chooses_model = chooses_model
         self._taken = self._locked = False
         self._writer: Writer | None = None

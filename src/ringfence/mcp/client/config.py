@@ -189,7 +189,8 @@ def _decode(text: str) -> dict[str, Any]:
         why = re.sub(
             r"near (\d+)", lambda at: f"on line {line(int(at[1]) - 1)}", error.message or ""
         )
-        raise ValueError(why.replace("b'", "'")) from None
+        why = re.sub(r"U\+([0-9a-fA-F]+)", lambda code: repr(chr(int(code[1], 16))), why)
+        raise ValueError(why.replace("Expected b'", "Expected '")) from None
     if not isinstance(value, dict):
         raise ValueError("it does not hold an object")
     return value
