@@ -26,6 +26,7 @@ from ringfence.errors import ModelError
 from ringfence.integrations.otel import Tracing
 from ringfence.models import FallbackModel, ModelReply, ModelSettings, ScriptedModel
 from ringfence.store import open_store
+from tests.models.server import FakeServer, Turn
 
 SCRIPT = (ToolCall("echo", {"text": "secret argument"}, "c1"), "secret answer")
 
@@ -240,12 +241,28 @@ async def test_metrics_have_no_series_for_each_owner_or_invented_tool(rig):
     for owner in ("ada", "bo"):
         calls = [ToolCall("echo", {"text": "fail"}), ToolCall(f"tool_of_{owner}")]
         agent, ctx = rig.agent(calls, "Done."), RequestContext(owner=owner)
-        async for _ in agent.stream("Go.", ctx=ctx, conversation=Conversation()):
-            pass
+        await agent.run("Go.", ctx=ctx, conversation=Conversation())
     tools = {p.attributes["gen_ai.tool.name"]: p.count for p in rig.points("execute_tool.duration")}
     assert tools == {"echo": 2, "_OTHER": 2}
     assert [point.count for point in rig.points("invoke_agent.duration")] == [2]
-    assert [point.count for point in rig.points("client.operation.time_to_first_chunk")] == [2]
+
+
+@pytest.mark.parametrize(
+    ("wire", "response_id"),
+    [("openai", "chatcmpl-1"), ("responses", "resp_1"), ("anthropic", "msg_1"), ("ollama", None)],
+)
+async def test_a_streamed_call_to_a_server_has_its_id_address_and_first_chunk(
+    rig, wire, response_id
+):
+    with FakeServer(Turn("Hello there.")) as server:
+        async with server.model(wire) as model:
+            events = [event async for event in rig.agent(model=model).stream("Go.")]
+    assert "".join(event.text for event in events if event.type == "text") == "Hello there."
+    chat = rig.spans()[0].attributes
+    assert (chat.get("gen_ai.response.id"), chat["server.address"]) == (response_id, "127.0.0.1")
+    (first,) = rig.points("client.operation.time_to_first_chunk")
+    assert (first.count, first.sum) == (1, chat["gen_ai.response.time_to_first_chunk"])
+    assert chat["gen_ai.request.stream"] is True
 
 
 async def test_a_run_names_its_provider_from_the_start_and_its_conversation(rig):

@@ -117,6 +117,7 @@ class ModelReply:
         truncated: The reply was cut off by a token limit.
         model: The model that answered, which under `FallbackModel` is one of its members.
         cost: What the turn cost in US dollars, if the price is known.
+        id: The server's id for the reply, if it gave one.
     """
 
     message: Message
@@ -126,6 +127,7 @@ class ModelReply:
     truncated: bool = False
     model: Model | None = field(default=None, compare=False)
     cost: float | None = field(default=None, compare=False)
+    id: str = field(default="", compare=False)
 
     def __deepcopy__(self, memo: object) -> ModelReply:
         return replace(self, message=own_copy(self.message))
@@ -133,7 +135,7 @@ class ModelReply:
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the model, which holds a key.
         counts = self.input_tokens, self.output_tokens, self.cached_tokens
-        return type(self), (self.message, *counts, self.truncated, None, self.cost)
+        return type(self), (self.message, *counts, self.truncated, None, self.cost, self.id)
 
 
 class Model(Protocol):

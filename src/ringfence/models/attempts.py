@@ -91,13 +91,14 @@ class Attempts:
             tokens = reader.guess()
             if not exchange.broken:  # It never counts, which must not make it free.
                 tokens = Tokens(cost=self._tariff.cost(tokens))
-        await self._settle(self._charge(message, tokens, cut=reader.cut) or None)
+        await self._settle(self._charge(message, tokens, cut=reader.cut, id=reader.id) or None)
         assert self.spent  # noqa: S101
         return self.spent
 
-    def _charge(self, message: Message, used: Tokens, *, cut: bool) -> int:
+    def _charge(self, message: Message, used: Tokens, *, cut: bool, id: object = None) -> int:
         cost = self._tariff.cost(used)
-        reply = ModelReply(message, used.input, used.output, used.cached, cut, self._model, cost)
+        counts = used.input, used.output, used.cached
+        reply = ModelReply(message, *counts, cut, self._model, cost, str(id or ""))
         self.spent = added(reply, self.spent)
         return used.input + used.output
 

@@ -38,6 +38,8 @@ class HttpModel(ABC):
     """The model's name, as its server knows it."""
     price: Price | None
     """The price that it was given."""
+    address: tuple[str, int]
+    """Its server's host and port, as traces give them."""
     provider: str
     _recover = False
 
@@ -69,6 +71,7 @@ class HttpModel(ABC):
         _check_type(settings)
         self.name, self.price = name, price
         self._url, self._limit = url, limit
+        self.address = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
         self._settings = own_copy(settings) or ModelSettings()
         headers = {"content-type": "application/json", "user-agent": "ringfence", **headers}
         self._headers = overlaid(headers, self._settings.extra_headers)

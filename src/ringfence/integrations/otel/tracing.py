@@ -142,7 +142,7 @@ class Tracing(Hook):
         name = served["gen_ai.request.model"]
         step.span.update_name(f"chat {name}")
         step.note(served | names.of_tokens(reply) | {"gen_ai.response.model": name})
-        step.note({"gen_ai.response.id": getattr(reply, "id", "") or None})
+        step.note({"gen_ai.response.id": reply.id or None})
         if run := _run.get():
             run.step.note(_served_by(model))
         for kind, count in (("input", reply.input_tokens), ("output", reply.output_tokens)):

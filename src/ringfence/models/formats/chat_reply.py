@@ -66,6 +66,7 @@ class ChatReader(Reader):
         chunk = load(data)
         if error := chunk.get("error"):
             raise Failure.of_event(error)
+        self.id = self.id or chunk.get("id")
         if usage := chunk.get("usage"):
             self.tokens = tokens_of(usage, "prompt", "completion", chunk.get("service_tier"))
         for choice in chunk.get("choices") or ():

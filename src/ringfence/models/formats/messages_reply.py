@@ -42,6 +42,7 @@ class MessagesReader(Reader):
                 self._add(parts, block)
             case "message_start":
                 self._count(event["message"])
+                self.id = event["message"].get("id")
             case "message_delta":
                 self.stop = event["delta"].get("stop_reason") or self.stop
                 self._details = event["delta"].get("stop_details") or self._details

@@ -27,6 +27,7 @@ class Reader(ABC):
         done: The server has said that nothing follows.
         cut: A token limit ended the reply.
         tokens: What the server has counted.
+        id: What the server calls the reply.
     """
 
     name: ClassVar[str]
@@ -40,6 +41,7 @@ class Reader(ABC):
         self.stop: str | None = None
         self.done = self.cut = False
         self.tokens = Tokens()
+        self.id: object = None
         recover = turn.recover and turn.settings.tool_choice != "none"
         self._tools = turn.request.tools if recover else ()
         self._holding = bool(self._tools)

@@ -46,6 +46,7 @@ class ResponsesReader(Reader):
                 self._items[event["output_index"]] = event["item"]
             case "response.completed" | "response.incomplete" | "response.failed":
                 self._end(kind, event["response"])
+                self.id = event["response"].get("id")
             case "error" | None if kind or "error" in event:
                 raise Failure.of_event(event.get("error") or event)
 
