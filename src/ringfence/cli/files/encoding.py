@@ -30,9 +30,12 @@ def identify(data: bytes, named: str | None) -> tuple[bytes, str, bool]:
         return b"", known, False
     found = _detect(data)
     if found.startswith(_WIDE):
-        # One NUL in each fixed-width row passes for UTF-16, but the separators would vanish.
-        left = sum(map(data.decode(found, "replace").count, " ,"))
-        if 2 * left >= sum(map(data.count, b" ,")) or data.count(0) > len(data) // 4:
+        # chardet may swap the byte order, or take one NUL in each fixed-width row for UTF-16.
+        # Either way the separators would vanish.
+        orders = (found, f"{found[:6]}-le", f"{found[:6]}-be")
+        left = {each: sum(map(data.decode(each, "replace").count, " ,")) for each in orders}
+        found = max(left, key=left.__getitem__)
+        if 2 * left[found] >= sum(map(data.count, b" ,")) or data.count(0) > len(data) // 4:
             return b"", found, False
         found = "cp1252"
     return b"", known or found, not known
