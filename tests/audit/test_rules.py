@@ -1,4 +1,4 @@
-"""What is a finding, and what is not. The cases are in cases.txt."""
+"""What is a finding, and what is not. The cases are in cases.txt and cases_flow.txt."""
 
 import gc
 import re
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ringfence.audit.project import audit
 from tests.audit.support import summary, write
 
-TEXT = (Path(__file__).parent / "cases.txt").read_text()
-CASES = dict(case.split("\n", 1) for case in TEXT.split("\n=== ")[1:])
+TEXTS = [file.read_text() for file in sorted(Path(__file__).parent.glob("cases*.txt"))]
+CASES = dict(case.split("\n", 1) for text in TEXTS for case in text.split("\n=== ")[1:])
 
 
 def files_of(case):

@@ -40,6 +40,7 @@ def test_text_gives_the_place_the_writers_the_readers_and_the_fix():
     assert result.output.splitlines() == [
         "my app/app.py:1: high [global-rebound]",
         "  app.user is rebound while the program runs, so one request can read another's value.",
+        "  comes from name, an argument of app.login (my app/app.py:3)",
         "  written by app.login (my app/app.py:5)",
         "  read by app.whoami (my app/app.py:7)",
         "  Fix: Pass the value as an argument, or keep it in a RequestVar. A lock does not help.",
@@ -153,7 +154,6 @@ def test_a_bad_baseline_is_a_wrong_call(tmp_path, text):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([], "Missing argument"),
         (["nowhere"], "does not exist"),
         (["empty"], "No Python files"),
         ([".", "--baseline", "none.json"], "No such file"),

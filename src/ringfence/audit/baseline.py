@@ -1,9 +1,11 @@
 """The findings that a project has accepted for now. It holds no line numbers, so code can move."""
 
 import json
+import os
 from pathlib import Path
 
-from ringfence.audit.finding import Finding
+from ringfence.audit.finding import Finding, Remark
+from ringfence.audit.project import Audit
 from ringfence.audit.report import relative
 from ringfence.errors import UsageError
 
@@ -30,14 +32,37 @@ def read(baseline: Path) -> frozenset[tuple[str, ...]]:
     try:
         data = json.loads(baseline.read_bytes())
         if data["version"] == VERSION:
-            return frozenset(tuple(entry[name] for name in _FIELDS) for entry in data["findings"])
+            return frozenset(_entry(each) for each in data["findings"])
         problem = f"has version {data['version']!r}, and this ringfence reads version {VERSION}"
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         problem = f"cannot be read as a baseline ({type(error).__name__}: {error})"
     raise UsageError(f"{baseline} {problem}. Make it again with --write-baseline.")
 
 
+def _entry(entry: dict[str, object]) -> tuple[str, ...]:
+    if not all(isinstance(entry[name], str) for name in _FIELDS):
+        raise TypeError("an entry's path, name and rule must be strings")
+    return tuple(str(entry[name]) for name in _FIELDS)
+
+
+def _keys(finding: Finding, baseline: Path) -> set[tuple[str, ...]]:
+    path, name, rule = _key(finding, baseline)
+    return {(path, name, rule), (path, name, finding.also)}
+
+
 def new(
     findings: list[Finding], baseline: Path, known: frozenset[tuple[str, ...]]
 ) -> list[Finding]:
-    return [finding for finding in findings if _key(finding, baseline) not in known]
+    return [finding for finding in findings if known.isdisjoint(_keys(finding, baseline))]
+
+
+def stale(audit: Audit, baseline: Path, known: frozenset[tuple[str, ...]]) -> list[Remark]:
+    """The entries that match no finding, in files that were read or are gone."""
+    found = {key for finding in audit.findings for key in _keys(finding, baseline)}
+    baseline, remarks = Path(os.path.abspath(baseline)), []
+    for path, name, rule in sorted(known - found):
+        file = Path(os.path.abspath(baseline.parent / path))
+        if file in audit.read or not os.path.lexists(file):
+            reason = f"the entry for {name} [{rule}] in {path} is stale. Run --write-baseline again"
+            remarks.append(Remark(baseline, 1, reason))
+    return remarks

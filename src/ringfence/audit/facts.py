@@ -1,35 +1,32 @@
-"""What the audit knows about source code: the names it defines, and what is done to them."""
+"""What the audit knows about source code: its names, its values, and what is done to them."""
 
 from __future__ import annotations
 
-import ast
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
-# A dotted name, as its module would spell it. An import starts with its dots: "" if absolute.
+# The steps of a dotted name. An import starts with its dots: "" if absolute.
 Ref = tuple[str, ...]
-ITEM = "[]"  # The step in a Ref for `x[key]` and `x.get(key)`.
-RESULT = "()"  # The step for a call with no arguments, which may be a getter.
-GLOBAL, SELF = "<global>", "<self>"  # First steps: the module; an instance of the class named next.
+KEY = "[key]"  # The step for `x[key]` and `x.get(key)`.
+SLOT = "[slot]"  # The same, with a key that every caller shares, such as a constant.
+EACH = "[each]"  # Any of its items, as in a loop.
+WRAP = "[wrap]"  # A new container that holds it, as a shallow copy holds the old one's items.
+SUPER = "super()"
+ITEMS = frozenset({KEY, SLOT, EACH})
 
 Kind = Literal["module", "external", "class", "function", "alias", "object", "container", "value"]
 # "suspend" is a `with` that has a `yield` in it.
-_Read = Literal["read", "test", "limit", "call", "return", "suspend"]
+_Read = Literal["read", "test", "limit", "suspend"]
 Op = Literal[_Read, "rebind", "reset", "count", "grow", "shrink", "edit"]
 READS = frozenset(get_args(_Read))
-
-_CONTAINER = re.compile(
-    r"list|set|sorted|deque|bytearray|Counter|ChainMap|fromkeys|copy|split"
-    r"|(default|Default|Ordered)?[dD]ict|Weak\w*(Set|Dictionary)|(LRU|LFU|TTL|TLRU|FIFO|RR)Cache"
-)
-_DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "model_post_init"})
 
 
 @dataclass(slots=True, eq=False)
 class Symbol:
-    """A module, or a name defined in one, in a class, or on a class's instances."""
+    """A module, or a name defined in one, in a class, in a closure or on a class's instances."""
 
     name: str
     kind: Kind
@@ -40,10 +37,16 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, bounded, instance, mutable-default, object-default, weak.
-    # Functions: app-factory, async, decorator, handler, holds-token. Folders: package.
+    # Variables: annotated, blank, bounded, closure, default, inherited, instance,
+    # mutable-default, object-default, weak. Modules: command, example, package, test.
+    # Functions: app-factory, async, cached, clock, decorator, factory, handler, holds-context,
+    # holds-token, one-context, returned, start-up.
     # Classes: called-early (at module level), called-late, singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
+    hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
+    parameters: Sequence[Value] = ()
+    results: Sequence[Source] = ()  # What a function's result is computed from.
+    returns: Handles = ()  # The objects that its result may be.
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:
         """A new symbol under this one, not yet listed in it."""
@@ -54,82 +57,112 @@ class Symbol:
         return self.name.rpartition(".")[2]
 
     @property
-    def path(self) -> Ref:
-        """The steps from its module to it."""
-        return tuple(self.name[len(self.module.name) :].lstrip(".").split("."))
-
-    @property
     def module(self) -> Symbol:
         return self if self.kind == "module" or self.parent is None else self.parent.module
 
 
 @dataclass(slots=True, eq=False)
-class Use:
-    """One thing that code does to a name."""
+class Value:
+    """A parameter, or what one assignment put in a local variable."""
 
-    ref: Ref
+    kind: Literal["parameter", "self", "injected", "variable", "import", "call"]
+    name: str
+    scope: Symbol
+    line: int
+    inputs: Sequence[Source] = ()  # What it is computed from.
+    same: Handles = ()  # The objects that it may be.
+    given: bool = False  # Some of it came in through a parameter.
+    hint: Ref = ()
+
+
+@dataclass(slots=True, eq=False)
+class Call(Value):
+    """A call, and its result. `same` is what is called."""
+
+    arguments: Sequence[Argument] = ()
+    awaits: int = 0
+    lock: int = 0
+    # "awaited" ends before the caller goes on, and "spawned" runs beside it.
+    manner: Literal["plain", "awaited", "spawned", "injected"] = "plain"
+    escapes: bool = False  # The result is returned, stored or handed on.
+    targets: Sequence[Symbol] = ()  # The functions that it may run.
+    made: Symbol | None = None  # The class that it makes an instance of.
+
+
+class Argument(NamedTuple):
+    key: int | str  # Its position, its keyword, or "*" if it is unpacked.
+    inputs: Sequence[Source]
+    same: Handles
+
+
+# An object, as the steps to it from a module, a class, a variable, a parameter or a call.
+Handle = tuple[Symbol | Value, Ref]
+Handles = tuple[Handle, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Use:
+    """One thing that code does to an object."""
+
+    root: Symbol | Value
+    ref: Ref  # Once `symbol` is known, only the steps that go inside it.
     op: Op
     line: int
     scope: Symbol
     awaits: int  # How many awaits come before it in its function.
     lock: int  # The line of the `with` that holds a lock here, or 0.
-    from_caller: bool = False  # What it writes comes from an argument or an await.
-    builds_table: bool = False  # What it writes is a new container.
-    maker: Ref = ()  # What it writes is the result of calling this.
+    aliased: bool = False  # It goes through a local variable, so the name was read earlier.
+    symbol: Symbol | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Write(Use):
+    inputs: Sequence[Source] = ()  # What the stored value is computed from.
+    keys: Sequence[Source] = ()  # What its key is computed from.
+    same: Handles = ()
+    given: bool = False  # The value or its key came in through a parameter, or was awaited.
+    awaited: bool = False
+    builds_table: bool = False  # The value is a new container.
+    restores: bool = False  # The value was read from the same place earlier.
+    yields: int = 0
     method: str = ""  # Such as "add", which changes only what is known to be a container.
 
 
-def ref_of(node: ast.AST) -> Ref:
-    """The name that an expression starts from, with its steps; empty if there is none."""
-    match node:
-        case ast.Name(name):
-            return (name,)
-        case ast.Attribute(value, name):
-            return (base := ref_of(value)) and (*base, name)
-        case ast.Subscript(value) | ast.Call(ast.Attribute(value, "get")):
-            return (base := ref_of(value)) and (*base, ITEM)
-        case ast.Call(ast.Name("type"), [ast.Name(name)]):
-            return (name, "__class__")
-        case ast.Call(function, [], []):
-            return (base := ref_of(function)) and (*base, RESULT)
-    return ()
+Source = Value | Use
 
 
-def type_of(node: ast.expr) -> Ref:
-    """The name that is called or subclassed, less any type arguments."""
-    ref = ref_of(node.func if isinstance(node, ast.Call) else node)
-    return ref[:-1] if ref[-1:] == (ITEM,) else ref
+@dataclass(slots=True)
+class Facts:
+    """All that the scanner noted, in the order of the source."""
+
+    uses: list[Use] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    functions: list[Symbol] = field(default_factory=list)
+    classes: list[Symbol] = field(default_factory=list)
+    tokens: list[tuple[str, Use, Use]] = field(default_factory=list)  # Taken, and given back.
+    contexts: list[tuple[str, Use]] = field(default_factory=list)  # Open at a `yield`.
+
+    def extend(self, more: Facts) -> None:
+        for name in self.__slots__:
+            getattr(self, name).extend(getattr(more, name))
 
 
-def is_container(node: ast.expr | None) -> bool:
-    if isinstance(node, ast.BinOp):
-        return is_container(node.left) or is_container(node.right)
-    if isinstance(node, ast.Call):
-        return bool(_CONTAINER.fullmatch("".join(type_of(node)[-1:])))
-    return isinstance(node, _DISPLAYS)
+def step(handles: Handles, name: str) -> Handles:
+    """The objects that are one step inside these."""
+    found: Handles = ()
+    for root, ref in handles:
+        if not ref or ref[-1] != WRAP:
+            found += ((root, (*ref, name)),)
+        elif name in ITEMS or name == WRAP:
+            found += ((root, ref if name == WRAP else ref[:-1]),)
+    return found
 
 
-def is_blank(node: ast.expr | None) -> bool:
-    """Whether assigning this wipes a variable: a constant, or an empty container."""
-    match node:
-        case ast.Constant() | ast.List([]) | ast.Tuple([]) | ast.Dict([]):
-            return True
-        case ast.Call(args=[], keywords=[]):
-            return is_container(node)
-    return False
+def item_of(handles: Handles, name: str) -> Handles:
+    """The items that a write replaces. In a copy, it replaces none of the original's."""
+    return tuple((root, (*ref, name)) for root, ref in handles if ref[-1:] != (WRAP,))
 
 
-def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbol:
-    """The symbol that `name = value` makes."""
-    symbol = owner.add(name, "container" if is_container(value) else "value", line)
-    if isinstance(value, ast.Call):
-        maker, options = type_of(value), {word.arg: word.value for word in value.keywords}
-        if symbol.kind == "value":
-            symbol.kind, symbol.refs = "object", [maker]
-        elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker[-1]):
-            symbol.marks.add("weak" if "Weak" in maker[-1] else "bounded")
-        if is_container(default := options.get("default")):
-            symbol.marks.add("mutable-default")
-        elif isinstance(default, ast.Call | ast.Name):
-            symbol.marks.add("object-default")
-    return symbol
+def either(first: Handles, second: Handles) -> Handles:
+    """Both, but only a few, so that a long function costs no more for each line."""
+    return tuple(dict.fromkeys(first + second))[:6] if first and second else first or second

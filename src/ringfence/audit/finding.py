@@ -1,9 +1,12 @@
 """What a finding says, and how findings are ranked."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from ringfence.audit.facts import Symbol
 
 SEVERITIES = ("high", "medium", "low")
 
@@ -25,6 +28,27 @@ RULES = MappingProxyType(
             "Give each request its own, with RequestVar(name, factory=...). If it is meant to be "
             "shared, keep it behind a lock, in an object that the application passes in.",
         ),
+        "shared-instance": Rule(
+            "keeps a caller's value on an object that outlives the request, so another request "
+            "can read or replace it",
+            "Pass the value as an argument, keep it in a RequestVar, or make the object anew for "
+            "each request.",
+        ),
+        "swap-and-restore": Rule(
+            "is replaced before an await and put back after it, so other requests see the "
+            "replacement, and may put back the wrong value",
+            "Pass the replacement as an argument, or use RequestVar.override.",
+        ),
+        "incomplete-key": Rule(
+            "caches a value that depends on the caller under a key that does not, so later "
+            "callers get the first one's value",
+            "Put the caller in the key, or cache only what is the same for everyone.",
+        ),
+        "thread-local-in-task": Rule(
+            "keeps a caller's value for each thread, but all the tasks of an event loop run on "
+            "one thread",
+            "Keep the value in a RequestVar or a ContextVar.",
+        ),
         "check-then-await": Rule(
             "is checked against a limit before an await and counted after it, so concurrent "
             "callers all pass the check",
@@ -38,7 +62,8 @@ RULES = MappingProxyType(
         "token-across-yield": Rule(
             "stays set across a yield, so the generator's consumer sees the value, and the reset "
             "fails if another task closes the generator",
-            "Reset the variable before each yield, or pass the value as an argument.",
+            "Reset the variable before each yield, pass the value as an argument, or mark the "
+            "generator @isolated.",
         ),
         "unlocked-cache": Rule(
             "is built on first use or invalidated with no lock, so callers can build it twice, or "
@@ -61,6 +86,22 @@ class Place(NamedTuple):
     function: str
 
 
+class Remark(NamedTuple):
+    """Something to say about a file that is not a finding."""
+
+    file: Path
+    line: int
+    reason: str
+
+
+class Step(NamedTuple):
+    """One stage of a value's path."""
+
+    role: str  # "source", "through", "kept" or "read".
+    text: str
+    place: Place
+
+
 @dataclass(frozen=True)
 class Finding:
     rule: str
@@ -70,6 +111,9 @@ class Finding:
     line: int
     writers: tuple[Place, ...]
     readers: tuple[Place, ...]
+    weight: int = 0  # How strong the evidence is, among findings of one severity.
+    flow: tuple[Step, ...] = ()
+    also: str = ""  # Another rule that fits, by which a baseline or a comment may know it.
 
     @property
     def message(self) -> str:
@@ -79,5 +123,33 @@ class Finding:
     def rank(self) -> tuple[object, ...]:
         """Sorts the likeliest leaks first. More functions that touch it means more ways to leak."""
         reach = len({place.function for place in self.writers + self.readers})
-        order = SEVERITIES.index(self.severity), list(RULES).index(self.rule)
+        order = SEVERITIES.index(self.severity), -self.weight, list(RULES).index(self.rule)
         return *order, -reach, self.file, self.line, self.name
+
+
+class _Located(Protocol):
+    @property
+    def scope(self) -> Symbol: ...
+    @property
+    def line(self) -> int: ...
+
+
+def place(at: _Located | Symbol) -> Place:
+    scope = at if isinstance(at, Symbol) else at.scope
+    return Place(scope.file or Path(), at.line, scope.name)
+
+
+def finding(
+    rule: str,
+    severity: str,
+    name: str,
+    at: _Located | Symbol,
+    writes: Iterable[_Located],
+    reads: Iterable[_Located],
+    weight: int = 0,
+) -> Finding:
+    writers = set(map(place, writes))
+    readers = set(map(place, reads)) - writers
+    file, line, _ = place(at)
+    places = tuple(sorted(writers)), tuple(sorted(readers))
+    return Finding(rule, severity, name, file, line, *places, weight)

@@ -1,31 +1,41 @@
 """Audits some paths, from files to ranked findings."""
 
 import gc
-from collections.abc import Iterable, Iterator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from ringfence.audit.finding import Finding
-from ringfence.audit.link import Program
-from ringfence.audit.rules import findings
-from ringfence.audit.scan import Scanner
+from ringfence.audit.facts import Facts
+from ringfence.audit.finding import Finding, Remark
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.names import Program
+from ringfence.audit.ignores import Ignores
+from ringfence.audit.rules.findings import findings
+from ringfence.audit.scan.scanner import Scanner
 from ringfence.audit.sources import parse, python_files
 
-
-class Unread(NamedTuple):
-    file: Path
-    line: int
-    reason: str
+# What a module is for, by its name or that of a folder above it.
+_ROLES = (
+    ("test", re.compile(r"conftest|tests?|testing|test_\w+|\w+_tests?")),
+    ("command", re.compile(r"cli|__main__|scripts|migrations|management")),
+    ("example", re.compile(r"examples?|samples?|demos?|docs|docs_src|cookbook|benchmarks?")),
+)
 
 
 @dataclass
 class Audit:
     findings: list[Finding] = field(default_factory=list)
-    unread: list[Unread] = field(default_factory=list)
-    files: int = 0
+    unread: list[Remark] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
+    read: set[Path] = field(default_factory=set)
     in_baseline: int = 0
+
+    @property
+    def files(self) -> int:
+        return len(self.read)
 
     def could_not_read(self, file: Path, error: Exception) -> None:
         line, reason = 1, str(error)
@@ -33,14 +43,16 @@ class Audit:
             line, reason = error.lineno or 1, error.msg
         elif isinstance(error, OSError):
             reason = error.strerror or reason
-        elif isinstance(error, RecursionError | MemoryError):  # The parser raises either.
+        elif isinstance(error, RecursionError):
             reason = "its code is nested too deeply"
-        self.unread.append(Unread(file, line, reason))
+        elif isinstance(error, MemoryError):
+            reason = "there is not enough memory to parse it; allow more, or exclude the file"
+        self.unread.append(Remark(file, line, reason))
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Trees hold no cycles and the rest is kept, so collections only add a fifth to the time."""
+    """Trees hold no cycles and the rest is kept, so collections would only add to the time."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -51,28 +63,32 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def audit(paths: Iterable[Path]) -> Audit:
-    result, program = Audit(), Program()
-    uses, tokens, ignores = [], [], {}
-    for file in python_files(paths, result.could_not_read):
+def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: False) -> Audit:
+    result, program, scanner = Audit(), Program(), Scanner()
+    facts, ignores, modules = Facts(), Ignores(), []
+    tops = [Path(os.path.abspath(path)) for path in paths]
+    named = set(tops)
+    for file in python_files(tops, result.could_not_read, exclude):
         try:
-            tree, ignores[file] = parse(file)
-            scanner = Scanner(program.module(file))
-            scanner.visit(tree)
+            tree, comments = parse(file)
+            module = program.module(file)
+            facts.extend(scanner.scan(module, tree))
         except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
             result.could_not_read(file, error)
             continue
-        result.files += 1
-        uses += scanner.uses
-        tokens += scanner.held_tokens
-
-    def ignored(rule: str, file: Path, line: int) -> bool:
-        rules = ignores[file].get(line)
-        return rules is not None and (not rules or rule in rules)
-
-    for each in set(findings(program, uses, tokens)):
-        writers = [ignored(each.rule, place.file, place.line) for place in each.writers]
-        if not (ignored(each.rule, each.file, each.line) or (writers and all(writers))):
-            result.findings.append(each)
-    result.findings.sort(key=lambda finding: finding.rank)
+        module.marks.update(_roles(file, module.name, named))
+        modules.append(module)
+        result.read.add(file)
+        ignores.add(file, comments)
+    program.link_stars(modules)
+    found = set(findings(Analysis(program, facts)))
+    result.findings = sorted(filter(ignores.keeps, found), key=lambda finding: finding.rank)
+    result.warnings = sorted(ignores.warnings())
     return result
+
+
+def _roles(file: Path, module: str, named: set[Path]) -> set[str]:
+    """Folders above the one that was named say nothing: it may be anywhere."""
+    top = next((folder for folder in (file, *file.parents) if folder in named), file)
+    names = {*module.split("."), *file.relative_to(top).parts[:-1]}
+    return {role for role, form in _ROLES if any(map(form.fullmatch, names))}

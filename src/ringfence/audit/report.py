@@ -1,19 +1,14 @@
-"""An audit as text, JSON or SARIF 2.1.0."""
+"""An audit as text or JSON."""
 
-import hashlib
 import json
 import os
 from collections import Counter
-from importlib.metadata import version
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
-from urllib.parse import quote
 
-from ringfence.audit.finding import RULES, SEVERITIES, Finding, Place
+from ringfence.audit.finding import RULES, SEVERITIES, Finding, Place, Remark
 from ringfence.audit.project import Audit
 
-_LEVELS = MappingProxyType({"high": "error", "medium": "warning", "low": "note"})
 _SHOWN = 3
 
 
@@ -24,7 +19,7 @@ def relative(file: Path, start: Path) -> str:
         return file.as_posix()
 
 
-def _path(file: Path) -> str:
+def shown(file: Path) -> str:
     return (file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file).as_posix()
 
 
@@ -32,88 +27,59 @@ def as_text(audit: Audit) -> list[str]:
     """The report's lines. They hold text from the audited code, so are not yet safe to print."""
     lines = []
     for finding in audit.findings:
-        lines.append(f"{_path(finding.file)}:{finding.line}: {finding.severity} [{finding.rule}]")
+        lines.append(f"{shown(finding.file)}:{finding.line}: {finding.severity} [{finding.rule}]")
         lines.append(f"  {finding.message}")
-        for label, places in ("written by", finding.writers), ("read by", finding.readers):
-            lines += [f"  {label} {p.function} ({_path(p.file)}:{p.line})" for p in places[:_SHOWN]]
-            if places[_SHOWN:]:
-                lines[-1] += f" and {len(places) - _SHOWN} more"
+        lines += _evidence(finding)
         lines += [f"  Fix: {RULES[finding.rule].fix}", ""]
-    lines += [f"{_path(file)}:{line}: not read: {reason}" for file, line, reason in audit.unread]
+    lines += [f"{shown(file)}:{line}: not read: {reason}" for file, line, reason in audit.unread]
+    lines += [f"{shown(file)}:{line}: warning: {reason}" for file, line, reason in audit.warnings]
     counts = Counter(finding.severity for finding in audit.findings)
     tally = ", ".join(f"{counts[name]} {name}" for name in SEVERITIES if counts[name])
     summary = f"Findings: {tally or 'none'}. Files read: {audit.files}."
-    for label, count in ("Not read", len(audit.unread)), ("In the baseline", audit.in_baseline):
+    others = len(audit.unread), audit.in_baseline, len(audit.warnings)
+    for label, count in zip(("Not read", "In the baseline", "Warnings"), others, strict=True):
         summary += f" {label}: {count}." if count else ""
     return [*lines, summary]
 
 
+def _evidence(finding: Finding) -> list[str]:
+    """The value's path, then the writers and the readers. Those on the path come first."""
+
+    def line(text: str, at: Place) -> str:
+        return f"  {text} ({shown(at.file)}:{at.line})"
+
+    lines = [line(s.text, s.place) for s in finding.flow if s.role in ("source", "through")]
+    on_path = {step.place for step in finding.flow}
+    for label, places in ("written by", finding.writers), ("read by", finding.readers):
+        first = sorted(places, key=lambda place: place not in on_path)[:_SHOWN]
+        lines += [line(f"{label} {place.function}", place) for place in first]
+        if places[_SHOWN:]:
+            lines[-1] += f" and {len(places) - _SHOWN} more"
+    return lines
+
+
 def as_json(audit: Audit) -> str:
-    def places(some: tuple[Place, ...]) -> list[dict[str, Any]]:
-        return [{"path": _path(p.file), "line": p.line, "function": p.function} for p in some]
+    def place(at: Place) -> dict[str, Any]:
+        return {"path": shown(at.file), "line": at.line, "function": at.function}
+
+    def remarks(some: list[Remark]) -> list[dict[str, Any]]:
+        return [{"path": shown(file), "line": line, "reason": why} for file, line, why in some]
 
     findings = [
         {
             "rule": finding.rule,
             "severity": finding.severity,
             "name": finding.name,
-            "path": _path(finding.file),
+            "path": shown(finding.file),
             "line": finding.line,
             "message": finding.message,
-            "writers": places(finding.writers),
-            "readers": places(finding.readers),
+            "flow": [{"role": s.role, "text": s.text, **place(s.place)} for s in finding.flow],
+            "writers": list(map(place, finding.writers)),
+            "readers": list(map(place, finding.readers)),
             "fix": RULES[finding.rule].fix,
         }
         for finding in audit.findings
     ]
-    unread = [{"path": _path(u.file), "line": u.line, "reason": u.reason} for u in audit.unread]
-    counts = {"files": audit.files, "in_baseline": audit.in_baseline}
-    return json.dumps({"version": 1, **counts, "findings": findings, "unread": unread}, indent=2)
-
-
-def as_sarif(audit: Audit) -> str:
-    rules = [
-        {
-            "id": name,
-            "shortDescription": {"text": f"State that {rule.problem}."},
-            "help": {"text": rule.fix},
-        }
-        for name, rule in RULES.items()
-    ]
-    unread = [
-        {"level": "error", "message": _message(reason), "locations": [_location(file, line)]}
-        for file, line, reason in audit.unread
-    ]
-    run = {
-        "tool": {"driver": {"name": "ringfence", "version": version("ringfence"), "rules": rules}},
-        "invocations": [{"executionSuccessful": not unread, "toolExecutionNotifications": unread}],
-        "results": [_result(finding) for finding in audit.findings],
-    }
-    return json.dumps({"version": "2.1.0", "runs": [run]}, indent=2)
-
-
-def _result(finding: Finding) -> dict[str, Any]:
-    identity = json.dumps([_path(finding.file), finding.name, finding.rule]).encode()
-    return {
-        "ruleId": finding.rule,
-        "level": _LEVELS[finding.severity],
-        "message": _message(f"{finding.message} {RULES[finding.rule].fix}"),
-        "locations": [_location(finding.file, finding.line)],
-        "relatedLocations": [
-            {**_location(file, line), "message": _message(f"{label} {function}")}
-            for label, places in (("written by", finding.writers), ("read by", finding.readers))
-            for file, line, function in places
-        ],
-        "partialFingerprints": {"ringfence/v1": hashlib.sha256(identity).hexdigest()},
-    }
-
-
-def _message(text: str) -> dict[str, str]:
-    # In SARIF, square brackets make links and braces make placeholders.
-    escapes = {"\\": "\\\\", "[": "\\[", "]": "\\]", "{": "{{", "}": "}}"}
-    return {"text": text.translate(str.maketrans(escapes))}
-
-
-def _location(file: Path, line: int) -> dict[str, Any]:
-    uri = quote(os.fsencode(_path(file))) if file.is_relative_to(Path.cwd()) else file.as_uri()
-    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": line}}}
+    counts = {"version": 1, "files": audit.files, "in_baseline": audit.in_baseline}
+    rest = {"unread": remarks(audit.unread), "warnings": remarks(audit.warnings)}
+    return json.dumps({**counts, "findings": findings, **rest}, indent=2)

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import io
+import mmap
 import os
 import re
 import tokenize
@@ -15,28 +16,38 @@ from pathlib import Path
 from ringfence.audit.walk import files_under
 
 MAX_BYTES = 10 << 20
-_IGNORE = re.compile(r"#\s*ringfence:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w\[-]))")
+_PARSER_BYTES = 800  # What the parser takes for each character of dense source, with room to spare.
+# It also takes in near misses, so that they can be reported.
+_IGNORE = re.compile(
+    r"#\s*(?:(?P<well_formed>ringfence:\s*ignore(?:\s*\[(?P<rules>[^\]]*)\]|(?![\w-]|\s*[\[(])))"
+    r"|(?i:ringfence\s*:\s*(ig|no|dis|skip)|ring-?fence[\s-]+ignore\b))"
+)
 
 
 def python_files(
-    paths: Iterable[Path], on_error: Callable[[Path, Exception], None]
+    paths: Iterable[Path],
+    on_error: Callable[[Path, Exception], None],
+    exclude: Callable[[Path], bool] = lambda path: False,
 ) -> Iterator[Path]:
     """Each file once, as an absolute path. A path that is named outright is never skipped."""
+
+    def leave_out(path: Path) -> bool:
+        return (path.suffix != ".py" and not os.path.isdir(path)) or exclude(path)
+
     seen = set()
     for path in paths:
         path = Path(os.path.abspath(path))
-        for file in files_under(path, on_error, _not_source) if os.path.isdir(path) else [path]:
+        for file in files_under(path, on_error, leave_out) if os.path.isdir(path) else [path]:
             if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)
                 yield file
 
 
-def _not_source(path: Path) -> bool:
-    return path.suffix != ".py" and not os.path.isdir(path)
+def parse(path: Path) -> tuple[ast.Module, dict[int, list[str] | None]]:
+    """A file's tree, and the rules that its comments ignore, by line.
 
-
-def parse(path: Path) -> tuple[ast.Module, dict[int, list[str]]]:
-    """A file's tree, and the rules that its comments ignore, by line. No rules means all."""
+    No rules means all of them, and None means a comment that is mistyped.
+    """
     if not path.is_file():
         raise OSError("it is a broken link, or not a regular file")
     with path.open("rb") as file:
@@ -49,12 +60,26 @@ def parse(path: Path) -> tuple[ast.Module, dict[int, list[str]]]:
         text = decode_source(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise ValueError(f"{error}; save it as UTF-8, or declare its encoding") from None
-    with warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(text)
+    tree = _tree(text)
     ignores = {}
     if _IGNORE.search(text):  # Tokenizing is slow, and only tells comments from strings.
         with suppress(tokenize.TokenError):
             for token in tokenize.generate_tokens(io.StringIO(text).readline):
                 if token.type == tokenize.COMMENT and (match := _IGNORE.search(token.string)):
-                    ignores[token.start[0]] = (match[1] or "").replace(",", " ").split()
+                    rules = (match["rules"] or "").replace(",", " ").split()
+                    ignores[token.start[0]] = rules if match["well_formed"] else None
     return tree, ignores
+
+
+def _tree(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (MemoryError, SystemError):
+        pass
+    # The parser raises the same error when its stack is full. With memory to spare, it was that.
+    try:
+        mmap.mmap(-1, _PARSER_BYTES * len(text) + 1).close()
+    except (OSError, MemoryError):
+        raise MemoryError from None
+    raise RecursionError

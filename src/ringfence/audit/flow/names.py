@@ -8,11 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ringfence.audit.facts import GLOBAL, ITEM, READS, RESULT, SELF, Ref, Symbol, Use
+from ringfence.audit.facts import ITEMS, READS, SUPER, Ref, Symbol, Use, Value
+from ringfence.audit.flow.stars import Stars
 
 # Subclasses of these, or of anything else that we cannot see, may copy annotated defaults for
 # each instance, as pydantic does.
 _PLAIN_BASES = re.compile(r"object|ABC|Generic|Protocol|\w*(Exception|Error|View|Handler)")
+# Objects of other packages that are one for the process. Others, such as `flask.g`, may not be.
+_PROCESS_WIDE = frozenset({"environ", "settings", "current_app"})
+_Found = tuple[Symbol | None, Ref]
 
 
 class Program:
@@ -21,7 +25,9 @@ class Program:
     def __init__(self) -> None:
         self._folders: dict[Path, Symbol] = {}
         self._top_level: dict[str, Symbol] = {}
-        self._found: dict[tuple[Symbol, Ref, bool], tuple[Symbol | None, Ref]] = {}
+        self._found: dict[tuple[Symbol, Ref, bool, bool], _Found] = {}
+        self._lineages: dict[Symbol, list[Symbol]] = {}
+        self._stars = Stars({})
 
     def module(self, file: Path) -> Symbol:
         """The symbol for a source file."""
@@ -54,42 +60,40 @@ class Program:
             pending += [*symbol.members.values(), *symbol.inner.values()]
         return iter(pending)
 
-    def link(self, uses: list[Use]) -> list[tuple[Use, Symbol]]:
+    def link_stars(self, modules: list[Symbol]) -> None:
+        found = {each: [self.find(each, ref) for ref in each.refs] for each in modules if each.refs}
+        self._stars = Stars(
+            {k: [s for s in v if s and s.kind == "module"] for k, v in found.items()}
+        )
+        self._found.clear()
+
+    def link(self, uses: list[Use]) -> None:
         """Hand each use to its symbol, with `ref` cut down to the steps that go inside it."""
-        # A first pass finds which classes have only shared instances, what getters return, and
-        # the names that only a write defines.
-        stored = [use for use in uses if use.maker and use.op == "rebind" and RESULT not in use.ref]
-        kept = {(use.scope, use.maker) for use in stored if use.ref[0] == GLOBAL}
-        for use in uses:
+        for use in uses:  # A first pass makes the names that only a write defines.
             if use.op not in READS:
                 self._target(use)
-            elif use.op == "return":
-                use.scope.members[RESULT] = replace(use.scope.add(RESULT, "alias"), refs=[use.ref])
-            elif use.op == "call" and (made := self.find(use.scope, use.ref)):
-                late = "singleton" if (use.scope, use.ref) in kept else "called-late"
-                made.marks.add("called-early" if use.scope.kind == "module" else late)
         self._found.clear()
-        linked = []
         for use in uses:
             symbol, rest = self._target(use)
-            if symbol and RESULT not in rest:
-                use.ref = rest
+            if symbol:
+                use.symbol, use.ref = symbol, rest
                 symbol.uses.append(use)
-                linked.append((use, symbol))
-        return linked
 
     def find(self, scope: Symbol, ref: Ref) -> Symbol | None:
         """What a name means in the module of `scope`, if that was read."""
-        symbol, rest = self._resolve(scope.module, ref, False)
+        symbol, rest = self.resolve(scope.module, ref) if ref else (None, ())
         return None if rest else symbol
 
     def lineage(self, symbol: Symbol) -> list[Symbol]:
         """A class, or an object's class, and then its bases, as far as they were read."""
-        found = [symbol]
-        for each in found:
-            bases = (self.find(each, ref) for ref in each.refs)
-            found += [base for base in bases if base and base.kind == "class" and base not in found]
-        return [each for each in found if each.kind == "class"]
+        if symbol not in self._lineages:
+            found = self._lineages[symbol] = [symbol]
+            for each in found:
+                for base in (self.find(each, ref) for ref in each.refs):
+                    if base and base.kind == "class" and base not in found and len(found) < 32:
+                        found.append(base)
+            self._lineages[symbol] = [each for each in found if each.kind == "class"]
+        return self._lineages[symbol]
 
     def type_names(self, symbol: Symbol) -> Iterator[str]:
         """The names of an object's class and bases, as they were before any `import ... as`."""
@@ -99,43 +103,56 @@ class Program:
                 imported = first and first.kind == "alias" and len(ref) == 1
                 yield first.refs[0][-1] if first and imported else ref[-1]
 
-    def _target(self, use: Use) -> tuple[Symbol | None, Ref]:
-        rebinds = use.op in ("rebind", "reset", "count")
-        owner, rest = self._resolve(use.scope.module, use.ref, rebinds)
-        if not owner or not rest or use.op in READS or RESULT in rest:
+    def _target(self, use: Use) -> _Found:
+        op, root = use.op, use.root
+        owner, rest = self.resolve(root, use.ref, op in ("rebind", "reset", "count"))
+        if op in READS:
+            return owner, rest
+        if not owner and use.ref[1:] and use.ref[0] not in (SUPER, "__class__", *ITEMS):
+            if isinstance(root, Value) and root.kind == "self" and (cls := root.scope.parent):
+                made = replace(cls.add(use.ref[0], "object", use.line), refs=[()])
+                made.marks = {"instance", "inherited"}  # From a base class that was not read.
+                return cls.inner.setdefault(use.ref[0], made), use.ref[1:]
+            return None, ()
+        if not owner or not rest or "property" in owner.marks:
             return owner, rest
         # A write can make a name that nothing defines, such as `cls.instance`.
         if owner.kind == "external":
-            module, name = use.scope.module, ".".join((owner.name, rest[0]))
-            if rest[0] == ITEM or (rest[1:] and name != "os.environ"):
+            module, name = use.scope.module, f"{owner.name}.{rest[0]}"
+            wide = next((at for at, each in enumerate(rest[:2]) if each in _PROCESS_WIDE), None)
+            if rest[0] in ITEMS or (rest[1:] and wide is None):
                 return None, ()
-            made = Symbol(name, "container" if rest[1:] else "value", module, use.line, module.file)
-            made.marks.add("bounded")
-            return module.members.setdefault(name, made), rest[1:]
-        if owner.kind in ("module", "class", "function") and rest[0] != ITEM and not rest[1:]:
+            name, rest = ".".join((name, *rest[1 : (wide or 0) + 1])), rest[(wide or 0) + 1 :]
+            made = Symbol(name, "container" if rest else "value", module, use.line, module.file)
+            made.marks.update(["bounded", "external"])
+            return module.members.setdefault(name, made), rest
+        if owner.kind in ("module", "class", "function") and rest[0] not in ITEMS and not rest[1:]:
             made = owner.add(rest[0], "value", use.line)
             made.file = use.scope.file
             return owner.members.setdefault(rest[0], made), ()
         return owner, rest
 
-    def _resolve(self, module: Symbol, ref: Ref, rebinds: bool) -> tuple[Symbol | None, Ref]:
-        key = module, ref, rebinds
-        if key not in self._found:
-            self._found[key] = None, ()  # The answer for an import cycle, or an endless chain.
+    def resolve(self, root: Symbol | Value, ref: Ref, rebinds: bool = False) -> _Found:
+        """The last named thing on the way, and the steps that go on inside it."""
+        on_instance = type(root) is not Symbol
+        if isinstance(root, Value):
+            if root.kind != "self" or not root.scope.parent:
+                return None, ()
+            root = root.scope.parent
+        key = root, ref, on_instance, rebinds
+        if (found := self._found.get(key)) is None:
+            found = self._found[key] = None, ()  # The answer for a cycle, or an endless chain.
             with suppress(RecursionError):
-                self._found[key] = self._follow(module, ref, rebinds) if ref else (None, ())
-        return self._found[key]
+                found = self._found[key] = self._follow(root, ref, on_instance, rebinds)
+        return found
 
-    def _follow(self, module: Symbol, ref: Ref, rebinds: bool) -> tuple[Symbol | None, Ref]:
-        at, steps, on_instance = module, ref, ref[0] == SELF
-        if ref[0] in (GLOBAL, SELF):
-            steps = ref[1:]
-        elif not ref[0]:
-            at, steps = self._import(module, ref[1]), ref[2:]
-        elif ref[0][0] == ".":
-            steps = ref[1:]
-            for _ in range(len(ref[0]) - ("package" in module.marks)):
+    def _follow(self, at: Symbol, steps: Ref, on_instance: bool, rebinds: bool) -> _Found:
+        if steps and not steps[0]:
+            at, steps = self._import(at, steps[1]), steps[2:]
+        elif steps and steps[0][0] == ".":
+            for _ in range(len(steps[0]) - ("package" in at.marks)):
                 at = at.parent or at
+            steps = steps[1:]
         for index, step in enumerate(steps):
             last = index == len(steps) - 1
             if step == "__class__" and on_instance:
@@ -143,14 +160,13 @@ class Program:
                 continue
             member = self._member(at, step, on_instance, rebinds and last)
             if member and member.kind == "alias" and not (rebinds and last):
-                target, rest = self._resolve(member.module, member.refs[0], False)
+                target, rest = self.resolve(member.module, member.refs[0])
                 # In a package, `from . import tools` means the file, not itself.
                 member = None if rest else target or at.inner.get(step)
                 if rest:
-                    rest += steps[index + 1 :]
                     # `from flask import g` gives an object; only a module's own names are known.
-                    known = target and (target.kind != "external" or rest[0] == "environ")
-                    return (target, rest) if known else (None, ())
+                    known = target and (target.kind != "external" or rest[-1] in _PROCESS_WIDE)
+                    return (target, rest + steps[index + 1 :]) if known else (None, ())
             if member is None:
                 return (None, ()) if on_instance and at.kind == "class" else (at, steps[index:])
             if "instance" in member.marks:
@@ -168,9 +184,8 @@ class Program:
 
     def _member(self, at: Symbol, name: str, on_instance: bool, rebinds: bool) -> Symbol | None:
         if at.kind == "module":
-            if found := at.members.get(name) or at.inner.get(name):
-                return found
-            return next(filter(None, (self.find(at, (*star, name)) for star in at.refs)), None)
+            found = at.members.get(name) or at.inner.get(name)
+            return found or (self._stars.find(at, name) if at.refs else None)
         if at.kind not in ("class", "object"):
             return at.members.get(name)
         classes = self.lineage(at)
@@ -178,16 +193,19 @@ class Program:
         if at.kind == "class" and not on_instance:
             return found
         own = next((each.inner[name] for each in classes if name in each.inner), None)
+        if found and found.kind == "function" and not rebinds and not own:
+            return found
         if not own and found and found.parent:
             if not (rebinds or found.kind == "value" or self._is_field(found, classes)):
                 return found
-            own = found.parent.inner[name] = replace(found, uses=[], marks={"instance"})
-        if at.kind == "class" or not own or is_shared(own):
+            marks = {"instance", "class-default", *(found.marks & {"annotated"})}
+            own = found.parent.inner[name] = replace(found, uses=[], marks=marks)
+        if at.kind == "class" or not own or is_single(own):
             return own
         # This one instance is shared. Its own methods may empty it, unseen from here.
-        return at.members.setdefault(
-            name, replace(at.add(name, own.kind, at.line), marks={"bounded"})
-        )
+        made = replace(at.add(name, own.kind, at.line), marks={"bounded"}, refs=own.refs)
+        made.hint = own.hint
+        return at.members.setdefault(name, made)
 
     def _is_field(self, symbol: Symbol, classes: list[Symbol]) -> bool:
         if symbol.kind == "object":  # Such as `field(default_factory=list)`, or a descriptor.
@@ -199,10 +217,13 @@ class Program:
         )
 
 
-def is_shared(symbol: Symbol) -> bool:
-    """Whether a process has one of these, and not one for each call or instance."""
+def is_single(symbol: Symbol) -> bool:
+    """Whether the way that it is defined shows that a process has only one of these."""
     owner = symbol.parent or symbol
     if "instance" in symbol.marks:
         made = owner.marks & {"called-early", "singleton"}
-        return bool(made) and "called-late" not in owner.marks
-    return not (owner.kind == "class" and owner.parent and owner.parent.kind == "function")
+        return bool(made) and "called-late" not in owner.marks and "inherited" not in symbol.marks
+    if "closure" in symbol.marks:
+        return "app-factory" in owner.marks
+    local = owner.kind in ("class", "function") and owner.parent and owner.parent.kind == "function"
+    return not local or "default" in symbol.marks

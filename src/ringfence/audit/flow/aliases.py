@@ -1,0 +1,186 @@
+"""Which shared object a parameter, a call's result or an instance's attribute may be."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ringfence.audit.facts import (
+    EACH,
+    ITEMS,
+    KEY,
+    SUPER,
+    WRAP,
+    Call,
+    Handle,
+    Ref,
+    Symbol,
+    Value,
+    Write,
+)
+from ringfence.audit.flow.calls import CallGraph, filling
+from ringfence.audit.flow.lifetimes import Life, Lifetimes
+from ringfence.audit.flow.phases import Caller, Phases, is_request
+from ringfence.audit.flow.spread import Trail, spread
+
+_PER_CONTEXT = frozenset({"ContextVar", "RequestVar", "local", "Local", "LocalProxy"})
+
+
+class Shared(NamedTuple):
+    symbol: Symbol
+    ref: Ref
+
+
+class Node(NamedTuple):
+    """An object, or with `inside`, the items of a container that is itself nobody else's."""
+
+    root: Symbol | Value
+    ref: Ref = ()
+    inside: bool = False
+    call: Call | None = None  # The call that it is passed in.
+
+
+Way = Trail[Node, Shared]
+
+
+class Aliases:
+    def __init__(self, graph: CallGraph, phases: Phases, lifetimes: Lifetimes) -> None:
+        self._graph, self._phases, self._lifetimes = graph, phases, lifetimes
+        self._found: dict[Node, list[Way]] = {}
+        self._made: dict[Symbol | str, Symbol] = {}
+        self._fixed: dict[Symbol, bool] = {}
+
+    def trace(self, handles: Iterable[Handle]) -> None:
+        """Work out, all at once, the objects that `of` will be asked about."""
+        life = self._lifetimes.of_variable
+        nodes = (Node(*each) for each in handles)
+        self._found = spread(nodes, self._expand, lambda shared: life(shared.symbol), most=3)
+
+    def of(self, handle: Handle) -> list[Way]:
+        return self._found.get(Node(*handle), [])
+
+    def is_fixed(self, table: Symbol) -> bool:
+        """Whether a table is filled before requests come, so that no entry is one request's."""
+        if table not in self._fixed:
+            phases = self._phases
+            fills = {
+                use.scope
+                for use in table.uses
+                if use.op in ("grow", "rebind") and use.ref in ((), (KEY,))
+                if "test" not in use.scope.module.marks
+            }
+            self._fixed[table] = (
+                bool(fills or "blank" not in table.marks)
+                and all(
+                    each not in phases.serving
+                    or (each in phases.starting and phases.serving[each] == Caller.UNSEEN)
+                    or phases.at_import(each)
+                    for each in fills
+                )
+                and table.kind == "container"
+            )
+        return self._fixed[table]
+
+    def _expand(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
+        root, ref, inside, call = node
+        if call:
+            return None, [Node(root, ref, inside)]
+        if ref[-1:] == (WRAP,):
+            return None, [Node(root, ref[:-1])] if inside else ()
+        if isinstance(root, Symbol) or (ref and root.kind == "self" and ref[0] != SUPER):
+            return self._named(node)
+        if ref and inside:
+            return None, ()
+        if ref[:1] == ("app",) and is_request(root):
+            return None if KEY in ref else Shared(self._application(root), ref[1:]), ()
+        if ref:
+            whole = [] if KEY in ref else [Node(root)]
+            return None, [*whole, Node(root, (), True)] if ref[0] in ITEMS else whole
+        if isinstance(root, Call):
+            return self._result(root, inside)
+        if root.kind == "self":
+            calls = self._graph.callers.get(root.scope, ())
+            sure = (each for each in calls if not each.made and each not in self._graph.guessed)
+            owners = ((each, to, via[:-1]) for each in sure for to, via in each.same if via)
+            return None, [
+                Node(to, () if via == (SUPER,) else via, False, c) for c, to, via in owners
+            ]
+        passed = () if is_request(root) else self._graph.passed(root)
+        return None, [Node(*same, inside, each) for each, given in passed for same in given.same]
+
+    def _named(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
+        symbol, rest = self._graph.program.resolve(node.root, node.ref)
+        if not symbol or symbol.kind not in ("value", "container", "object"):
+            return None, ()
+        if is_constant(symbol) or _PER_CONTEXT.intersection(self._graph.program.type_names(symbol)):
+            return None, ()
+        life = self._lifetimes.of_variable(symbol)
+        if life == Life.LONG or (life == Life.LIKELY and (symbol.kind != "value" or rest)):
+            keyed = KEY in rest[1:] or (rest[:1] == (KEY,) and not self.is_fixed(symbol))
+            unset = "default" in symbol.marks or "test" in symbol.module.marks
+            return None if node.inside or keyed or unset else Shared(symbol, rest), ()
+        if KEY in rest or "instance" not in symbol.marks:
+            return None, ()
+        if node.root is not symbol:
+            return None, [Node(symbol, (), node.inside)] if not (rest and node.inside) else ()
+        # An object of the request's own may keep a shared one, as in `self.headers = HEADERS`.
+        writes = [use for use in symbol.uses if isinstance(use, Write) and not use.ref]
+        if any(use.builds_table and use.scope.short != "__init__" for use in writes):
+            return None, ()
+        return None, [Node(*same, node.inside) for use in writes for same in use.same]
+
+    def _result(self, call: Call, inside: bool) -> tuple[Shared | None, Iterable[Node]]:
+        if call.made or (call in self._graph.guessed and len(call.targets) > 1):
+            return None, ()
+        for root, ref in call.same:
+            owner = self._graph.program.resolve(root, ref[:-1])[0]
+            if owner and _PER_CONTEXT.intersection(self._graph.program.type_names(owner)):
+                return None, ()
+        found: list[Node] = []
+        for target in call.targets:
+            if "cached" in target.marks and not call.arguments and not inside:
+                return Shared(self._cached(target), ()), ()
+            found += self._returned(call, target, inside)
+        return None, found
+
+    def _returned(self, call: Call, target: Symbol, inside: bool) -> Iterator[Node]:
+        for root, ref in target.returns:
+            if isinstance(root, Value) and root.kind == "parameter" and root.scope is target:
+                # It hands back its argument: that of this call, and not of the other calls.
+                for given in filling(call, root):
+                    for to, via in given.same:
+                        both = (
+                            via[:-1] + ref[1:] if via[-1:] + ref[:1] == (WRAP, EACH) else via + ref
+                        )
+                        if WRAP not in both[:-1] and len(both) < 6:
+                            yield Node(to, both, inside)
+            elif ref or root.kind != "self":
+                yield Node(root, ref, inside)
+
+    def _cached(self, function: Symbol) -> Symbol:
+        made = function.add("<result>", "container", function.line)
+        made.marks.update(["bounded", "cached"])
+        return self._made.setdefault(function, made)
+
+    def _application(self, request: Value) -> Symbol:
+        module = request.scope.module
+        made = module.add(f"{request.name}.app", "object", request.line)
+        return self._made.setdefault(made.name, made)
+
+
+def is_constant(symbol: Symbol) -> bool:
+    if symbol.kind == "object":
+        return symbol.refs[0][-1:] in (("object",), ("frozenset",), ("tuple",), ("int",))
+    given = "instance" in symbol.marks or "closure" in symbol.marks
+    return symbol.kind == "value" and not given and not any(u.op == "rebind" for u in symbol.uses)
+
+
+def steps_of(way: Way) -> Ref:
+    """The steps from the shared variable to the object at the end of the way."""
+    nodes = list(way.nodes())[-2::-1]
+    inner = (each for each in nodes if not each.call and each.ref[-1:] != (WRAP,))
+    steps = [
+        s
+        for each in inner
+        if isinstance(each.root, Value) and each.root.kind != "self"
+        for s in each.ref
+    ]
+    return (*way.mark.ref, *steps)

@@ -1,0 +1,167 @@
+"""Which objects outlive a request, by where their classes are called and who holds them."""
+
+import re
+from collections import defaultdict
+from enum import IntEnum
+
+from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Call, Facts, Symbol, Write
+from ringfence.audit.flow.calls import CallGraph
+from ringfence.audit.flow.names import is_single
+from ringfence.audit.flow.phases import Caller, Phases, is_request
+
+
+class Life(IntEnum):
+    SHORT = 0  # Made for one request, one call or one key.
+    UNKNOWN = 1  # Never made in the project, or made both ways.
+    LIKELY = 2  # The same, but of a kind that an application builds once.
+    LONG = 3
+
+
+# Frameworks build one of these and give it every request.
+_HOSTED = re.compile(
+    r"Middleware(Mixin)?$|(Model|User)Admin$|(Tabular|Stacked)Inline$|AdminSite$|Servicer$"
+    r"|Interceptor$|^(Cog|AppConfig|AgentExecutor)$"
+)
+_HOSTED_CALLS = (
+    frozenset({"scope", "receive", "send"}),
+    frozenset({"environ", "start_response"}),
+    frozenset({"request", "call_next"}),
+)
+_HOOKS = ("process_request", "process_response", "process_view", "process_exception")
+_BUILT_ONCE = re.compile(
+    r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Manager|Server|App|Application|Agent|Provider"
+    r"|Router|Registry|Engine|Executor|Schema|Gateway|Adapter|Repository|Store|Bot|Plugin|Backend"
+    r"|Authenticator|Auth|Hooks?|CallbackHandler|Wrapper|Instrumentor|Pipeline|Retriever|Throttle"
+    r"|Limiter|Controller|Dispatcher|Orchestrator|Proxy|LLM|API|Api)(Base|Mixin)?$"
+)
+_PER_REQUEST = re.compile(
+    r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
+    r"|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder)$"
+)
+
+
+class Lifetimes:
+    def __init__(self, graph: CallGraph, phases: Phases, facts: Facts) -> None:
+        self._graph, self._phases = graph, phases
+        self._sites: dict[Symbol, list[Call]] = defaultdict(list)
+        self._kept: dict[object, Write] = {}
+        self._held: dict[Symbol, list[Symbol]] = defaultdict(list)
+        self._own: dict[Symbol, Life] = {}
+        self._family: dict[Symbol, Life] = {}
+        for call in facts.calls:
+            if call.made and "test" not in call.scope.module.marks:
+                self._sites[call.made].append(call)
+        for use in facts.uses:
+            if isinstance(use, Write) and use.symbol and "test" not in use.scope.module.marks:
+                self._kept.update((root, use) for root, ref in use.same if type(root) is Call)
+        for cls in facts.classes:
+            if "test" in cls.module.marks:
+                continue
+            if self._hosted(cls):
+                phases.start(each for name, each in cls.members.items() if name in CONSTRUCTORS)
+            for attribute in cls.inner.values():
+                if attribute.hint and (held := graph.class_in(attribute)):
+                    self._held[held].append(cls)
+
+    def of(self, cls: Symbol) -> Life:
+        """The longest life among the instances that run this class's methods."""
+        if cls not in self._family:
+            self._family[cls] = Life.UNKNOWN  # The answer inside a cycle.
+            below = self._graph.subclasses.get(cls, [])[:50]
+            lives = [self._life(each) for each in below]
+            if self._sites.get(cls) or not lives or self._hosted(cls):
+                lives.append(self._life(cls))
+            both = self._sites.get(cls) and lives[-1] <= Life.UNKNOWN
+            self._family[cls] = min(max(lives), Life.UNKNOWN) if both else max(lives)
+        return self._family[cls]
+
+    def of_variable(self, symbol: Symbol) -> Life:
+        owner = symbol.parent or symbol
+        if is_single(symbol):
+            return Life.LONG
+        if "instance" in symbol.marks:
+            return self.of(owner)
+        if "closure" not in symbol.marks or self._phases.serving.get(owner, 0) > Caller.UNSEEN:
+            return Life.SHORT
+        return Life.LONG if owner in self._phases.starting else Life.LIKELY
+
+    def _names(self, cls: Symbol) -> list[str]:
+        return [cls.short, *self._graph.program.type_names(cls)]
+
+    def _hosted(self, cls: Symbol) -> bool:
+        names = self._names(cls)
+        if "one-instance" in cls.marks or any(map(_HOSTED.search, names)):
+            return True
+        if any(map(_PER_REQUEST.search, names[:2])):
+            return False
+        if (
+            (call := cls.members.get("__call__"))
+            and len(call.parameters) == 2
+            and call.parameters[1].name in ("f", "fn", "func", "function", "view")
+        ):
+            return True  # A decorator, which all calls of the function share.
+        for name in ("__call__", "dispatch", "__init__", *_HOOKS):
+            if method := cls.members.get(name):
+                takes = {each.name for each in method.parameters}
+                if "get_response" in takes or (name in _HOOKS and "request" in takes):
+                    return True
+                if name != "__init__" and any(each <= takes for each in _HOSTED_CALLS):
+                    return True
+        return False
+
+    def _life(self, cls: Symbol) -> Life:
+        if cls not in self._own:
+            self._own[cls] = Life.UNKNOWN
+            try:
+                self._own[cls] = self._judge(cls)
+            except RecursionError:  # A chain of holders this long tells nothing.
+                return Life.UNKNOWN
+        return self._own[cls]
+
+    def _judge(self, cls: Symbol) -> Life:
+        lives = {self._site(call) for call in self._sites.get(cls, ())}
+        lineage, names = self._graph.program.lineage(cls), self._names(cls)
+        maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
+        if maker and any(map(is_request, maker.parameters)):
+            return Life.SHORT
+        if Life.LONG in lives:
+            if lives <= {Life.LONG, Life.LIKELY}:
+                return Life.LONG
+            return Life.LIKELY if Life.SHORT not in lives or self._hosted(cls) else Life.UNKNOWN
+        if "one-instance" in cls.marks:
+            return Life.LONG
+        if lives == {Life.SHORT}:
+            return Life.SHORT
+        if any(map(self._hosted, lineage)):
+            return Life.LONG
+        if any(map(_PER_REQUEST.search, (n for n in names if n != "Protocol"))):
+            return Life.SHORT
+        if Life.SHORT in lives or any("cloned" in each.marks for each in lineage):
+            return Life.UNKNOWN
+        held = max((self.of(each) for each in self._held.get(cls, [])[:20]), default=Life.SHORT)
+        named = Life.LIKELY if any(map(_BUILT_ONCE.search, names)) else Life.UNKNOWN
+        return max(named, min(held, Life.LIKELY), *lives)
+
+    def _site(self, call: Call, depth: int = 2) -> Life:
+        """How long the object lives that this call makes."""
+        scope, kept = call.scope, self._kept.get(call)
+        serving = self._phases.serving.get(scope, Caller.NONE)
+        if scope.kind != "function" or "cached" in scope.marks:
+            return Life.LONG
+        if kept and kept.symbol and not ITEMS.intersection(kept.ref):
+            return self.of_variable(kept.symbol)
+        if kept and KEY in kept.ref and serving and scope not in self._phases.starting:
+            return Life.SHORT
+        if scope.short in CONSTRUCTORS and scope.parent:
+            return self.of(scope.parent) if call.escapes else Life.SHORT
+        callers = self._graph.callers.get(scope, [])
+        if depth and callers and (call, ()) in scope.returns:  # A factory: its callers decide.
+            lives = {self._site(each, depth - 1) for each in callers[:20]}
+            return Life.UNKNOWN if {Life.SHORT, Life.LONG} <= lives else max(lives)
+        if call.escapes and scope in self._phases.starting and serving < Caller.REQUEST:
+            return Life.LONG if serving < Caller.LIKELY else Life.LIKELY
+        if serving > Caller.UNSEEN:
+            return Life.SHORT
+        if scope in self._phases.starting and (not callers or scope.short == "main"):
+            return Life.LONG
+        return Life.UNKNOWN if call.escapes or "factory" in scope.marks else Life.SHORT

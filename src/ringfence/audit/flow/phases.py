@@ -1,0 +1,198 @@
+"""When each function runs: at start-up, for a request, or for a caller that cannot be seen."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import IntEnum
+
+from ringfence.audit.facts import CONSTRUCTORS, Facts, Symbol, Value
+from ringfence.audit.flow.calls import CallGraph
+
+
+class Caller(IntEnum):
+    """How sure it is that a value, or a run of a function, belongs to one request."""
+
+    NONE = 0
+    UNSEEN = 1  # Nothing in the project calls the function, so its users do.
+    LIKELY = 2  # The same, but its callers overlap, or the value names one of them.
+    REQUEST = 3
+
+
+_REQUEST = re.compile(r"(http_|web_)?(request|req|websocket)|environ")
+_REQUEST_TYPE = re.compile(
+    r"(Http|HTTP|WSGI|ASGI|Web)?Request|WebSocket|HTTPConnection|ServicerContext"
+    r"|(Run|Tool|Request|Invocation)Context(Wrapper)?|ToolRuntime"
+)
+_WHO = r"user(name)?|tenant|customer|owner|principal|(session|chat|conversation|account)_?(id|key)"
+_PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
+IDENTITY = re.compile(
+    rf"{_PERSON.pattern}|(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
+)
+# Where nothing calls a function, there is no data to follow, and convention tells who does.
+_HOOK = re.compile(
+    r"(?i)(^|_)(\w{0,2}register|config(ure)?|setup|set_up|init(iali[sz]er?)?|(un)?install|startup"
+    r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
+    r"|set_default|set_global|for_tests?|for_testing|ready|(create|make|build)_(app|server))(_|$)"
+)
+_AT_IMPORT = ("__init_subclass__", "__set_name__")
+
+
+def is_request(parameter: Value) -> bool:
+    if _REQUEST.fullmatch(parameter.name):
+        return True
+    if parameter.name in ("scope", "receive", "send"):
+        return {"scope", "send"} <= {each.name for each in parameter.scope.parameters}
+    return bool(parameter.hint and _REQUEST_TYPE.fullmatch(parameter.hint[-1]))
+
+
+def is_metaclass(owner: Symbol | None) -> bool:
+    bases = [ref[-1] for ref in owner.refs if ref] if owner and owner.kind == "class" else []
+    return any(base == "type" or base.endswith("Meta") for base in bases)
+
+
+class Phases:
+    def __init__(self, graph: CallGraph, facts: Facts) -> None:
+        self._graph = graph
+        self._inner: dict[Symbol, list[Symbol]] = defaultdict(list)
+        self._roots: dict[Symbol, Caller] = {}
+        self._hooks: set[Symbol] = set()
+        levels: dict[Caller, list[Symbol]] = defaultdict(list)
+        for call in facts.calls:
+            if call.name == "RequestVar":
+                for root, ref in (h for a in call.arguments if a.key == "factory" for h in a.same):
+                    if factory := graph.program.resolve(root, ref)[0]:
+                        factory.marks.add("handler")
+        for function in facts.functions:
+            if "test" in function.module.marks:
+                continue
+            if function.parent and not function.marks & {"returned", "handler"}:
+                self._inner[function.parent].append(function)
+            if level := self._root(function):
+                self._roots[function] = level
+            own = (self.entering(each) for each in function.parameters if each.kind == "parameter")
+            levels[max([level, *own])].append(function)
+        self.serving: dict[Symbol, Caller] = {}
+        for level in Caller.REQUEST, Caller.LIKELY, Caller.UNSEEN:
+            self.serving |= dict.fromkeys(self._reach(levels[level], self.serving), level)
+        loading = [each for each in graph.made_in if each.kind != "function"]
+        self.starting: set[Symbol] = set()
+        self.start([*loading, *(each for each in facts.functions if each in self._hooks)])
+
+    def start(self, functions: Iterable[Symbol]) -> None:
+        """Note that these run at start-up, as does what they call."""
+        self.starting.update(self._reach(functions, self.starting, at_start=True))
+
+    def _reach(
+        self,
+        roots: Iterable[Symbol],
+        done: dict[Symbol, Caller] | set[Symbol],
+        at_start: bool = False,
+    ) -> list[Symbol]:
+        found = [each for each in dict.fromkeys(roots) if each not in done]
+        seen = set(found)
+        for function in found:
+            calls = self._graph.made_in.get(function, [])
+            # A guess by name may be wrong, so it never shows that an object is made per request.
+            onward = [
+                target
+                for call in calls
+                if call not in self._graph.guessed or len(call.targets) == 1
+                for target in call.targets
+            ]
+            if function.kind == "function":
+                onward += self._inner.get(function, ())
+            for each in onward:
+                if at_start and self._roots.get(each, 0) > Caller.UNSEEN:
+                    continue
+                if each not in seen and each not in done:
+                    seen.add(each)
+                    found.append(each)
+        return found
+
+    def _root(self, function: Symbol) -> Caller:
+        """Who calls a function from outside the project's own calls."""
+        marks, owner = function.marks, function.parent or function
+        if "handler" in marks:
+            return Caller.REQUEST
+        calls = [
+            each for each in self._graph.callers.get(function, ()) if each.scope is not function
+        ]
+        takes = any(each.kind == "parameter" for each in function.parameters)
+        for call in calls:
+            if call.manner == "injected":
+                marks.add("one-context")
+                return Caller.NONE if "cached" in marks else Caller.REQUEST
+            beside = call.manner == "spawned" or ("async" in marks and call.manner == "plain")
+            if beside and takes and "one-context" not in marks and call not in self._graph.guessed:
+                return Caller.LIKELY
+        sure = (each for each in calls if each not in self._graph.guessed)
+        if (
+            any(
+                "example" not in each.scope.module.marks or each.scope.file == function.file
+                for each in sure
+            )
+            and "start-up" not in marks
+            and not self._handed_on(function)
+        ):
+            return Caller.NONE
+        if function.short == "<lambda>" and owner.kind == "function":
+            return Caller.NONE
+        named = _HOOK.search(function.short) and function.short not in CONSTRUCTORS
+        if (
+            named
+            or marks & {"start-up", "app-factory", "decorator"}
+            or "command" in function.module.marks
+            or function.short in _AT_IMPORT
+            or (is_metaclass(owner) and function.short != "__call__")
+        ):
+            self._hooks.add(function)
+            return Caller.NONE
+        return Caller.LIKELY if "async" in marks and takes else Caller.UNSEEN
+
+    def _handed_on(self, function: Symbol) -> bool:
+        """Whether it is also a callback: its name is read on a line that does not call it."""
+        if not function.uses:
+            return False
+        lines = {(call.scope.file, call.line) for call in self._graph.callers.get(function, ())}
+        return "property" not in function.marks and any(
+            (use.scope.file, use.line) not in lines and "test" not in use.scope.module.marks
+            for use in function.uses
+            if not use.ref
+        )
+
+    def entering(self, parameter: Value) -> Caller:
+        """What comes in through a parameter, other than by the calls that can be seen."""
+        function, name = parameter.scope, parameter.name
+        if is_request(parameter):
+            return Caller.NONE if "test" in function.module.marks else Caller.REQUEST
+        if function in self._hooks:
+            return Caller.LIKELY if _PERSON.fullmatch(name) and name != "username" else Caller.NONE
+        level = self._roots.get(function, Caller.NONE)
+        if (
+            level == Caller.UNSEEN
+            and function.short not in CONSTRUCTORS
+            and IDENTITY.fullmatch(name)
+        ):
+            return Caller.LIKELY
+        if level and any(map(is_request, function.parameters)):
+            return Caller.REQUEST
+        return level
+
+    def at_import(self, scope: Symbol, also: frozenset[str] = frozenset(), depth: int = 3) -> bool:
+        """Whether this code runs only while modules load, or inside the methods named in `also`."""
+        name = scope.short
+        if scope.kind != "function" or "decorator" in scope.marks:
+            return True
+        if name in also or name in _AT_IMPORT:
+            return True
+        if scope.parent and name in ("__new__", "__init__"):
+            made = scope.parent.marks & {"called-early", "called-late", "singleton"}
+            if made == {"called-early"} or is_metaclass(scope.parent):
+                return True
+        calls = self._graph.callers.get(scope, ())
+        callers = {each.scope for each in calls if each not in self._graph.guessed} - {scope}
+        if scope.marks & {"async", "handler"} or not depth or not callers or len(callers) > 500:
+            return False
+        if self._handed_on(scope):
+            return False
+        return all(self.at_import(caller, also, depth - 1) for caller in callers)

@@ -1,0 +1,1 @@
+"""Decides what is a finding, of which kind, and how serious."""

@@ -1,0 +1,196 @@
+"""Gathers what the rules say about each variable into one finding, with the value's path."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import takewhile
+
+from ringfence.audit.facts import ITEMS, Symbol, Value, Write
+from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.names import is_single
+from ringfence.audit.flow.origins import Way
+from ringfence.audit.flow.phases import Caller
+from ringfence.audit.rules import timing
+from ringfence.audit.rules.leaks import Judge, Leak
+from ringfence.audit.rules.shapes import Shape, State
+from ringfence.audit.rules.stores import Store, stores
+
+_WARN_ONCE = re.compile(r"(?i)warn|logged$")
+_OF_A_LEAK = ("global-rebound", "shared-container", "unlocked-cache")
+_Key = tuple[Symbol, str]
+
+
+def findings(analysis: Analysis) -> Iterator[Finding]:
+    """Everything that the rules find, in no order."""
+    state_of = cache(partial(State, analysis))
+    found = list(stores(analysis))
+    cached = [each for each in analysis.facts.functions if "cached" in each.marks]
+    inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
+    analysis.origins.trace(source for each in inputs for source in each)
+    leaks: dict[_Key, list[Leak]] = defaultdict(list)
+    judge = Judge(analysis, state_of)
+    for store in found:
+        early = analysis.phases.at_import(store.write.scope)
+        if leak := (None if early else judge.leak(store)) or _set_once(analysis, store):
+            leaks[_key(store)].append(leak)
+    for swapped, restored in timing.swaps(analysis):
+        leak = _swap(analysis, swapped, restored)
+        if not state_of(leak.store.symbol).is_safe:
+            leaks[_key(leak.store)].append(leak)
+    written = (use.symbol for use in analysis.facts.uses if isinstance(use, Write) and use.symbol)
+    for symbol in dict.fromkeys(written):
+        if symbol.kind in ("value", "container", "object", "alias"):
+            state = state_of(symbol)
+            if shape := state.shape():
+                own = leaks.pop((symbol, symbol.name), [])
+                yield (
+                    _leak(symbol.name, own, state, shape) if own else _race(analysis, state, shape)
+                )
+    for (symbol, name), some in leaks.items():
+        yield _leak(name, some, state_of(symbol), None)
+    for symbol in analysis.program.variables():
+        if symbol.marks & {"mutable-default", "object-default"}:
+            yield from _default(analysis, state_of(symbol))
+    for function in cached:
+        yield from _cached(analysis, function)
+    yield from timing.late_counts(analysis)
+    yield from timing.held_across_yield(analysis)
+
+
+def _key(store: Store) -> _Key:
+    """One object's attributes are found apart, unless the object has a name of its own."""
+    symbol = store.symbol
+    inside = () if is_single(symbol) else takewhile(lambda s: s not in ITEMS, store.ref)
+    return symbol, ".".join((symbol.name, *inside))
+
+
+def _set_once(analysis: Analysis, store: Store) -> Leak | None:
+    """A setter that only start-up calls is harmless, until a request calls it too."""
+    write, scope = store.write, store.write.scope
+    if store.ref or store.life < Life.LONG or scope.short.startswith("_"):
+        return None
+    takes = any(root in scope.parameters and not ref for root, ref in write.same)
+    if (
+        takes
+        and scope in analysis.phases.starting
+        and "decorator" not in scope.marks
+        and analysis.graph.callers.get(scope)
+        and scope not in analysis.phases.serving
+    ):
+        return Leak(store, "low", 0, None, analysis.readers.of(store.symbol, ()))
+    return None
+
+
+def _swap(analysis: Analysis, swapped: Write, restored: Write) -> Leak:
+    root, symbol = swapped.root, swapped.symbol
+    symbol = symbol or swapped.scope.add(root.name, "object", swapped.line)
+    if not swapped.symbol:
+        symbol.name = ".".join((symbol.name, *(s for s in swapped.ref if s not in ITEMS)))
+    store = Store(swapped, symbol, swapped.ref, Life.LONG)
+    way, readers = analysis.origins.of(swapped.inputs), analysis.readers.of(symbol, swapped.ref)
+    readers.sort(key=lambda use: use.scope is swapped.scope)
+    return Leak(store, "high", 8, way, readers, "swap-and-restore")
+
+
+def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Finding:
+    best = min(leaks, key=lambda each: (SEVERITIES.index(each.severity), -each.weight))
+    symbol, store = state.symbol, best.store
+    if is_single(symbol):
+        rule = "shared-container" if store.ref else "global-rebound"
+    else:
+        rule = "shared-instance" if "instance" in symbol.marks else "shared-container"
+    if shape and shape.rule in _OF_A_LEAK and not (store.way or store.ref[1:]):
+        rule = shape.rule
+    rule = best.rule or rule
+    writes = [*(state.writes if name == symbol.name else ()), *(each.store.write for each in leaks)]
+    reads = state.reads if shape else best.readers
+    severity = best.severity
+    if "weak" in symbol.marks or _WARN_ONCE.search(symbol.short):
+        severity = "low"
+    elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
+        severity = shape.severity
+    weight = best.weight - 6 * ("example" in store.write.scope.module.marks)
+    made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
+    return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")
+
+
+def _path(leak: Leak, name: str) -> Iterator[Step]:
+    store = leak.store
+    if not leak.way:
+        return
+    yield from _source(leak.way)
+    if store.way:
+        for node in reversed(list(store.way.nodes())):
+            if node.call:
+                text = f"{store.symbol.name} is passed to {node.call.name}"
+                yield Step("through", text, place(node.call))
+                break
+    yield Step("kept", f"kept in {name} by {store.write.scope.name}", place(store.write))
+    for use in leak.readers[:1]:
+        yield Step("read", f"read by {use.scope.name}, for any request", place(use))
+
+
+def _source(way: Way) -> Iterator[Step]:
+    yield Step("source", f"comes from {way.origin.text}", place(way.origin))
+    for node in way.nodes[1:]:
+        if isinstance(node, Value) and node.kind == "parameter":
+            yield Step("through", f"is passed to {node.scope.name} as {node.name}", place(node))
+
+
+def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
+    """State that is shared, with no sign that one request gets another's value."""
+    symbol, severity = state.symbol, shape.severity
+    serving = max((analysis.phases.serving.get(u.scope, 0) for u in shape.causes), default=0)
+    ways = (analysis.origins.of(use.inputs) for use in shape.causes)
+    caller = max((way.caller for way in ways if way), default=Caller.NONE)
+    # A weak table's entries belong to their keys, and go with them.
+    mild = "weak" in symbol.marks or _WARN_ONCE.search(symbol.short)
+    if mild or not serving or (state.expires and _is_cache(state)):
+        severity = "low"
+    # One function leaves a request's value for another to collect, under a key that may repeat.
+    takers = {use.scope for use in state.drops if use.method == "pop"}
+    collected = bool(caller and takers - {use.scope for use in shape.causes if use.op == "grow"})
+    weight = serving + caller + 2 * collected - 6 * ("example" in symbol.module.marks)
+    return finding(
+        shape.rule, severity, symbol.name, symbol, state.writes, state.reads, weight=weight
+    )
+
+
+def _is_cache(state: State) -> bool:
+    """Whether a function that looks an entry up also gives it back, and does not only count."""
+    return "expires" in state.symbol.marks or any(
+        use.scope.results for use in state.reads if use.op != "read"
+    )
+
+
+def _default(analysis: Analysis, state: State) -> Iterator[Finding]:
+    symbol = state.symbol
+    writes = [use for use in state.writes if ITEMS.intersection(use.ref)]
+    if "ContextVar" in analysis.program.type_names(symbol) and (
+        writes or "mutable-default" in symbol.marks
+    ):
+        severity = "high" if writes else "low"
+        yield finding(
+            "contextvar-default", severity, symbol.name, symbol, writes, state.reads, weight=4
+        )
+
+
+def _cached(analysis: Analysis, function: Symbol) -> Iterator[Finding]:
+    """A memoized function whose result depends on the current request, and not on an argument."""
+    way = analysis.origins.of(function.results)
+    if not way or way.caller < Caller.REQUEST or "test" in function.module.marks:
+        return
+    if not any(getattr(node, "kind", "") in ("parameter", "self") for node in way.nodes):
+        callers = analysis.graph.callers.get(function, [])
+        made = finding(
+            "incomplete-key", "high", function.name, function, [way.origin], callers, weight=8
+        )
+        kept = Step("kept", f"kept in the cache of {function.name}", place(function))
+        read = [
+            Step("read", f"read by {c.scope.name}, for any request", place(c)) for c in callers[:1]
+        ]
+        yield replace(made, flow=(*_source(way), kept, *read))

@@ -1,0 +1,186 @@
+"""Judges one store: whether a request's value goes where another request would get it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ringfence.audit.facts import CONSTRUCTORS, EACH, KEY, Call, Symbol, Use, Value
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.names import is_single
+from ringfence.audit.flow.origins import NEAR, Way, parameters_in
+from ringfence.audit.flow.phases import IDENTITY, Caller, is_request
+from ringfence.audit.rules.shapes import POOLING, State
+from ringfence.audit.rules.signs import Signs
+from ringfence.audit.rules.stores import Store
+
+# The keys of these name settings, so every request writes the same ones.
+_SETTINGS = re.compile(r"(?i)(headers|cookies|params|environ|kwargs|options|__dict__)$")
+_CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat")
+
+
+@dataclass(slots=True, eq=False)
+class Leak:
+    store: Store
+    severity: str
+    weight: int
+    way: Way | None
+    readers: list[Use]  # The one that shows the leak best comes first.
+    rule: str = ""  # Set where the kind of variable does not decide it.
+
+
+class Judge:
+    def __init__(self, analysis: Analysis, state_of: Callable[[Symbol], State]) -> None:
+        self._analysis, self._state_of = analysis, state_of
+
+    def leak(self, store: Store) -> Leak | None:
+        write, symbol = store.write, store.symbol
+        way = self._analysis.origins.of(write.inputs)
+        caller = way.caller if way else Caller.NONE
+        if way and "instance" in symbol.marks and way.origin.scope.short in CONSTRUCTORS:
+            caller = caller if caller == Caller.REQUEST else Caller.NONE  # It is a setting.
+        if store.way:  # The object and the value must come from the same side of start-up.
+            passers = [node.call.scope for node in store.way.nodes() if node.call]
+            serving = self._analysis.phases.serving
+            caller = min([caller, *(serving.get(each, Caller.NONE) for each in passers)])
+        elif not way and write.awaited and write.given and is_single(symbol):
+            quiet = "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
+            caller = Caller.NONE if quiet else min(self._serving(write), Caller.UNSEEN)
+        if not caller or store.life == Life.SHORT:
+            return self._stamp(store) if store.life == Life.LONG and not store.way else None
+        state = self._state_of(symbol)
+        if state.is_safe:
+            return self._thread_local(store, way)
+        names = [symbol.short, *(each for each in store.ref if each[0] != "[")]
+        settings = bool(_SETTINGS.search(names[-1]))
+        if (
+            write.method not in _CHANGES_IN_PLACE
+            and not settings
+            and symbol.kind != "container"
+            and not (symbol.kind == "value" and not names[1:])
+        ):
+            return None  # The `add` or `update` of an object could be a database's.
+        pooled = write.method in POOLING
+        keys = store.ref[:-1] if pooled or settings else store.ref
+        if keys[:1] == (KEY,) and store.ref[1:] and self._analysis.aliases.is_fixed(symbol):
+            keys = keys[1:]
+        if KEY in keys:
+            return self._keyed(store, state, way, caller)
+        return self._unkeyed(store, state, way, caller, pooled and not settings)
+
+    def _serving(self, use: Use) -> Caller:
+        return self._analysis.phases.serving.get(use.scope, Caller.NONE)
+
+    def _unkeyed(
+        self, store: Store, state: State, way: Way | None, caller: Caller, pooled: bool
+    ) -> Leak | None:
+        write, symbol, aliases = store.write, store.symbol, self._analysis.aliases
+        readers = self._analysis.readers.of(symbol, store.ref)
+        later, waits = self._analysis.readers.after(write, readers, _passers(way))
+        others = [use for use in readers if use.scope is not write.scope]
+        lazy = not store.ref and state.is_lazy(write)
+        distance = way.distance if way else 0
+        # What is built once is mostly built from settings, or is a secret for everyone.
+        if (
+            lazy
+            and way
+            and caller < Caller.REQUEST
+            and (distance > NEAR or isinstance(way.nodes[0], Call))
+        ):
+            return None
+        if (
+            state.is_locked(write)
+            and (pooled or "instance" in symbol.marks)
+            and (pooled or all(map(state.is_locked, others)))
+        ):
+            return None
+        signs = Signs(
+            life=store.life,
+            caller=caller,
+            distance=distance,
+            personal=bool((way and way.personal) or IDENTITY.fullmatch(symbol.short.strip("_"))),
+            waits=waits and not lazy,
+            reused=bool(later),
+            # What is inside an object may be read by code that is not the project's.
+            read=bool(later or others or store.ref or store.way or (lazy and readers)),
+            lazy=lazy,
+            pooled=pooled,
+            # Members that come and go, such as listeners, are meant to be seen by all.
+            communal=(pooled and any(use.method in ("remove", "discard") for use in state.drops))
+            or (EACH in store.ref and not store.way and not aliases.is_fixed(symbol)),
+        )
+        if is_single(symbol) and not (store.way and "instance" in symbol.marks):
+            severity = signs.of_a_global()
+        elif readers or signs.read:
+            severity = signs.of_an_attribute()
+        else:  # A subclass or a template may read it.
+            severity = "medium" if signs.is_certain and symbol.short[0] != "_" else ""
+        if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
+            return None
+        readers = list(dict.fromkeys([*later, *others, *readers]))
+        return (
+            Leak(store, severity, signs.weight - bool(store.way), way, readers)
+            if severity
+            else None
+        )
+
+    def _keyed(self, store: Store, state: State, way: Way | None, caller: Caller) -> Leak | None:
+        write, symbol = store.write, store.symbol
+        if store.way or store.ref != (KEY,) or not write.keys:
+            return None
+        readers = self._analysis.readers.of(symbol, ())
+        in_key = parameters_in(write.keys)
+        missing = parameters_in(write.inputs) - in_key
+        if (
+            store.life > Life.UNKNOWN
+            and state.is_lazy(write)
+            and not any(map(_says_who, in_key))
+            and any(map(_says_who, missing))
+            and any(use.scope is write.scope for use in readers)
+        ):
+            resolve = self._analysis.program.resolve
+            if any(resolve(*each) == (symbol, (KEY,)) for each in write.scope.returns):
+                return Leak(store, "high", 2 * caller + 1, way, readers, "incomplete-key")
+        owner = symbol.parent
+        if owner and owner.kind == "class" and "instance" not in symbol.marks:
+            # Each request makes its own instance, and takes the class's table for its own.
+            on_self = all(isinstance(use.root, Value) for use in symbol.uses if use.ref)
+            if on_self and self._analysis.lifetimes.of(owner) == Life.SHORT and not state.expires:
+                return Leak(
+                    store, "high" if caller > Caller.UNSEEN else "medium", 2 * caller, way, readers
+                )
+        return None
+
+    def _stamp(self, store: Store) -> Leak | None:
+        """One step of a request leaves a note for a later one, such as the time that it began."""
+        write, symbol = store.write, store.symbol
+        if store.ref or "instance" not in symbol.marks or write.op != "rebind" or not write.inputs:
+            return None
+        if write.scope.short in CONSTRUCTORS or not any(map(is_request, write.scope.parameters)):
+            return None
+        state = self._state_of(symbol)
+        readers = [u for u in self._analysis.readers.of(symbol, ()) if u.scope is not write.scope]
+        if readers and not (state.is_lazy(write) or state.is_locked(write) or state.is_safe):
+            return Leak(store, "medium", 2 * Caller.REQUEST, None, readers)
+        return None
+
+    def _thread_local(self, store: Store, way: Way | None) -> Leak | None:
+        symbol, scope, analysis = store.symbol, store.write.scope, self._analysis
+        holder = symbol.parent if "instance" in symbol.marks and not store.ref else symbol
+        if holder and "local" in analysis.program.type_names(holder) and store.life > Life.UNKNOWN:
+            callers = [call.scope for call in analysis.graph.callers.get(scope, ())]
+            in_task = any("async" in each.marks for each in (scope, *callers))
+            if in_task and way and way.caller > Caller.UNSEEN and not store.way:
+                readers = analysis.readers.of(symbol, store.ref)
+                return Leak(store, "high", 2 * way.caller, way, readers, "thread-local-in-task")
+        return None
+
+
+def _says_who(parameter: Value) -> bool:
+    return bool(IDENTITY.fullmatch(parameter.name)) or is_request(parameter)
+
+
+def _passers(way: Way | None) -> list[Symbol]:
+    """The functions that hand the value on."""
+    nodes = way.nodes if way and way.distance <= NEAR else ()
+    return [each.scope for each in nodes if isinstance(each, Value | Use)]

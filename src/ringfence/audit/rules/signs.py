@@ -1,0 +1,58 @@
+"""Severity: how much is known that the place is shared, and that the value is one request's."""
+
+from dataclasses import dataclass
+
+from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.origins import NEAR
+from ringfence.audit.flow.phases import Caller
+
+
+@dataclass(frozen=True, slots=True)
+class Signs:
+    life: Life
+    caller: Caller
+    distance: int  # How far the value came.
+    personal: bool  # It identifies someone.
+    waits: bool  # The request awaits, and then reads it back.
+    reused: bool  # The request reads it back.
+    read: bool  # Another request could read it.
+    lazy: bool  # Only the first caller writes it.
+    pooled: bool  # It is added to what others wrote.
+    communal: bool  # It is meant for all.
+
+    @property
+    def weight(self) -> int:
+        more = 2 * self.caller + self.personal + 2 * self.waits + self.read
+        return more - 3 * self.pooled - (self.life < Life.LONG) - (self.distance > NEAR)
+
+    @property
+    def is_certain(self) -> bool:
+        return self.life == Life.LONG and self.caller == Caller.REQUEST
+
+    def of_a_global(self) -> str:
+        doubtful = self.caller == Caller.UNSEEN and self.distance > NEAR
+        return "medium" if self.communal or doubtful else "high"
+
+    def of_an_attribute(self) -> str:
+        """Empty for no finding. Most objects are one caller's, so this asks for more."""
+        life, caller = self.life, self.caller
+        if self.communal or not self.read:
+            return ""
+        if self.distance > NEAR and (life < Life.LONG or caller == Caller.UNSEEN or self.pooled):
+            return ""
+        if life == Life.UNKNOWN:
+            sure = caller == Caller.REQUEST or self.personal
+            return "medium" if self.waits and sure and not self.pooled else ""
+        if self.pooled:
+            if life == Life.LONG and (caller > Caller.UNSEEN or self.reused):
+                return "high"
+            return "medium" if caller == Caller.REQUEST else ""
+        if self.lazy:
+            if life == Life.LONG and (caller == Caller.REQUEST or self.personal):
+                return "high"
+            return "medium" if caller > Caller.UNSEEN else ""
+        if life == Life.LONG:
+            return "high" if caller > Caller.UNSEEN or self.reused else "low"
+        if caller == Caller.REQUEST or (caller == Caller.LIKELY and (self.waits or self.personal)):
+            return "high"
+        return "medium" if caller == Caller.LIKELY or self.reused else ""

@@ -1,0 +1,101 @@
+"""Faults in the order of a function's steps: what it holds across an `await` or a `yield`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Use, Value, Write
+from ringfence.audit.finding import Finding, finding
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.names import is_single
+from ringfence.audit.flow.phases import is_request
+
+# They give a generator one context to run in, from its first step to its last.
+_ONE_CONTEXT = ("isolated", "contextmanager", "asynccontextmanager", "Depends")
+
+
+def held_across_yield(analysis: Analysis) -> Iterator[Finding]:
+    facts, rule = analysis.facts, "token-across-yield"
+    for call in facts.calls:
+        if call.name in _ONE_CONTEXT and call.arguments:
+            for root, ref in call.arguments[0].same:
+                if function := analysis.program.resolve(root, ref)[0]:
+                    function.marks.add("one-context")
+    held = [("medium", name, [taken, reset]) for name, taken, reset in facts.tokens]
+    held += [("high", name, [use]) for name, use in facts.contexts]
+    for use in facts.uses:
+        if use.op == "suspend" and use.symbol:
+            if "holds-context" in use.symbol.marks:
+                held.append(("high", "a with block", [use]))
+            elif "holds-token" in use.symbol.marks:
+                held.append(("medium", "a with block", [use]))
+    for severity, name, uses in held:
+        scope = uses[0].scope
+        if "one-context" not in scope.marks:
+            severity = "low" if "test" in scope.module.marks else severity
+            yield finding(rule, severity, f"{name} in {scope.name}", uses[0], uses, [], weight=4)
+
+
+def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
+    """Each write that a function undoes after it has waited, with the write that undoes it."""
+    first: dict[object, Write] = {}
+    for use in analysis.facts.uses:
+        if not isinstance(use, Write) or "test" in use.scope.module.marks or KEY in use.ref:
+            continue
+        swapped = first.setdefault((use.scope, use.symbol or use.root, use.ref), use)
+        if not use.restores or swapped.restores or (swapped.lock and swapped.lock == use.lock):
+            continue
+        around = "async" in use.scope.marks and use.yields > swapped.yields
+        if (use.awaits > swapped.awaits or around) and use.scope in analysis.phases.serving:
+            if use.symbol:
+                if analysis.lifetimes.of_variable(use.symbol) > Life.SHORT:
+                    yield swapped, use
+            elif isinstance(use.root, Value) and use.root.kind in ("parameter", "injected"):
+                cls = analysis.graph.class_of((use.root, ()))
+                own = cls and analysis.lifetimes.of(cls) == Life.SHORT
+                called = analysis.graph.callers.get(use.root.scope)
+                shared = analysis.aliases.of((use.root, use.ref[:-1]))
+                if shared or not (own or called or is_request(use.root)):
+                    yield swapped, use
+
+
+def late_counts(analysis: Analysis) -> Iterator[Finding]:
+    by_scope: dict[Symbol, list[Use]] = defaultdict(list)
+    for use in analysis.facts.uses:
+        if (
+            use.op in ("limit", "count", "grow")
+            and use.symbol
+            and use.symbol.kind in ("value", "container", "object")
+        ):
+            by_scope[use.scope].append(use)
+    for scope in analysis.facts.functions:
+        if "async" in scope.marks and scope.short != "__anext__":  # An iterator has one reader.
+            steps: list[tuple[Use | Call, Use]] = [(use, use) for use in by_scope.get(scope, ())]
+            for call in analysis.graph.made_in.get(scope, ()):  # It may be done in a helper.
+                helper = call.targets[0]
+                named = any(analysis.program.resolve(*each) == (helper, ()) for each in call.same)
+                if named and "async" not in helper.marks:
+                    steps += [(call, use) for use in by_scope.get(helper, ())]
+            yield from _late_counts(scope, sorted(steps, key=lambda step: step[0].line))
+
+
+def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator[Finding]:
+    checks: dict[tuple[Symbol, Ref], Use | Call] = {}
+    counted = set()
+    for at, use in steps:
+        state = use.symbol or scope
+        # `runs[id].age` is not the size of `runs`, but `runs.values()` is.
+        inside = use.ref if state.kind == "object" or ITEMS.intersection(use.ref[:1]) else ()
+        key = state, tuple(name for name in inside if name not in ITEMS)
+        if key in counted or ("closure" in state.marks and not is_single(state)):
+            continue
+        if use.op == "limit":
+            checks[key] = at
+        elif check := checks.get(key):
+            counted.add(key)  # Counted before any await, it is a reservation.
+            if at.awaits > check.awaits and not (check.lock and check.lock == at.lock):
+                severity = (
+                    "high" if is_single(state) and "test" not in scope.module.marks else "low"
+                )
+                name = f"{state.name} in {scope.name}"
+                yield finding("check-then-await", severity, name, check, [at], [check])

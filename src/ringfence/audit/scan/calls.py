@@ -1,0 +1,196 @@
+"""The part of the scanner that reads calls, and knows what Python's own functions do."""
+
+import ast
+import re
+
+from ringfence.audit.facts import (
+    EACH,
+    KEY,
+    SLOT,
+    SUPER,
+    WRAP,
+    Argument,
+    Call,
+    Handles,
+    Op,
+    Ref,
+    Use,
+    Value,
+    either,
+    item_of,
+    step,
+)
+from ringfence.audit.scan.expressions import Expressions
+from ringfence.audit.scan.syntax import LOCK, dotted, is_fixed
+
+_GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
+_SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
+_EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
+_CHANGES = _GROW | _SHRINK | _EDIT
+_COPIES = frozenset({"copy", "dict", "list", "reversed", "set", "sorted", "tuple"})
+_CLONES = frozenset({"copy", "deepcopy", "replace"})
+_VIEWS = frozenset({"copy", "items", "values"})
+_CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time", "utcnow"})
+# These call the function that they are given, with the arguments that follow it.
+_RUNS = frozenset({"partial", "run_in_executor", "run_in_threadpool", "run_sync", "to_thread"})
+_SPAWNS = frozenset({"add_task", "start_soon", "submit"})
+_WAITS = frozenset({"run", "run_until_complete", "wait_for"})
+_SPECIAL = _COPIES | {"cast", "getattr", "globals", "hasattr", "next", "setattr", "super", "type"}
+_RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
+
+
+class Calls(Expressions):
+    def on_Call(self, node: ast.Call) -> Handles:
+        frame, seen, func = self.frame, self.seen, node.func
+        start, line = len(seen), node.lineno
+        if type(func) is ast.Subscript and type(func.value) is ast.Name and func.value.id.istitle():
+            func = func.value  # `Box[int]()`
+        callee, aliased = self.locate(func), self.aliased
+        method = func.attr if type(func) is ast.Attribute else ""
+        name = method or (func.id if type(func) is ast.Name else "")
+        if method or not name:
+            looks_up = name == "get" and self.reading == "read"
+            self.note(callee, "test" if looks_up else self.reading, line)
+        given = self.given
+        arguments = self._arguments(node)
+        call = Call("call", name, frame.symbol, line, seen[start:], callee, self.given > given)
+        call.arguments, call.awaits, call.lock = arguments, frame.awaits, frame.lock
+        seen[start:] = [call]
+        self.aliased = aliased
+        if callee or method:
+            self.facts.calls.append(call)
+        if name in _CLOCKS:
+            frame.symbol.marks.add("clock")
+        elif name in _RUNS or name in _SPAWNS:
+            self._hand_on(node, call)
+        elif name in _WAITS and arguments:
+            for each in arguments[0].inputs[-1:]:
+                if type(each) is Call:
+                    each.manner = "awaited"
+        elif frame.tokens and len(node.args) == 1 and _RETURN_TOKEN.fullmatch(name):
+            self._give_back(dotted(node.args[0]), line)
+        if name in _CLONES and any(map(_is_self, (root for root, ref in _at(call, 0) if not ref))):
+            (frame.symbol.parent or frame.symbol).marks.add("cloned")
+        found = None
+        if method:
+            found = self._method(node, call, tuple((root, ref[:-1]) for root, ref in callee))
+        elif name in _SPECIAL:
+            found = self._builtin(name, node, call)
+        return ((call, ()),) if found is None else found
+
+    def _arguments(self, node: ast.Call) -> list[Argument]:
+        seen, found = self.seen, []
+        pairs: list[tuple[int | str, ast.expr]] = list(enumerate(node.args))
+        if node.keywords:
+            pairs += [(word.arg or "*", word.value) for word in node.keywords]
+        for key, each in pairs:
+            if type(each) is not ast.Constant:
+                start = len(seen)
+                if same := self.visit(each):
+                    self.escape(same)
+                if type(each) is ast.Starred or key == "*":
+                    key, same = "*", ()
+                found.append(Argument(key, seen[start:], same))
+        return found
+
+    def _hand_on(self, node: ast.Call, call: Call) -> None:
+        at = int(call.name == "run_in_executor")
+        if function := _at(call, at):
+            rest = [
+                each._replace(key=each.key - at - 1) if isinstance(each.key, int) else each
+                for each in call.arguments
+                if not isinstance(each.key, int) or each.key > at
+            ]
+            name = "".join(dotted(node.args[at])[-1:])
+            inner = Call("call", name, call.scope, call.line, (), function, arguments=rest)
+            inner.manner = "spawned" if call.name in _SPAWNS else "awaited"
+            self.facts.calls.append(inner)
+
+    def _give_back(self, token: Ref, line: int) -> None:
+        frame = self.frame
+        if (held := frame.tokens.get(token)) and held[2] < frame.yields:
+            frame.symbol.marks.add("holds-token")
+            returned = Use(frame.symbol, (), "edit", line, frame.symbol, 0, 0)
+            self.facts.tokens.append((held[0], held[1], returned))
+
+    def is_lock(self, ref: Ref) -> bool:
+        return bool(LOCK.search(".".join(ref)) or self.locks.intersection(ref[-1:]))
+
+    def _method(self, node: ast.Call, call: Call, owners: Handles) -> Handles | None:
+        name, args = call.name, node.args
+        item = SLOT if args and is_fixed(args[0]) else KEY
+        if name in _CHANGES and not (name == "update" and (args[1:] or (args and node.keywords))):
+            self._change(node, call, owners, item if name == "setdefault" else KEY)
+        elif name in ("acquire", "release") and self.is_lock(dotted(node)[:-1]):
+            self.frame.lock = call.line if name == "acquire" else 0
+        elif name == "__setattr__" and len(args) == 3:
+            return self._builtin("setattr", node, call)
+        elif name == "heappush":
+            self.write(item_of(_at(call, 0), KEY), "grow", call.line, _stored(call, 1), "append")
+        if name in ("get", "setdefault") and len(args) < 3 and not node.keywords:
+            # The object may be a container, or have a `get` of its own.
+            return either(either(step(owners, item), _at(call, 1)), ((call, ()),))
+        if name in _VIEWS:
+            return step(step(_at(call, 0) if args else owners, EACH), WRAP)
+        return None
+
+    def _change(self, node: ast.Call, call: Call, owners: Handles, item: str) -> None:
+        name = call.name
+        op: Op = "grow" if name in _GROW else "shrink" if name in _SHRINK else "edit"
+        value = _stored(call, int(name == "setdefault"))
+        for write in self.write(item_of(owners, item), op, call.line, value, name):
+            match node.args:
+                case [ast.Dict([ast.expr() as key])] if name == "update" and not is_fixed(key):
+                    write.method = "setdefault"  # One entry, under a key of its own.
+            if name == "setdefault" and call.arguments and call.arguments[0].key == 0:
+                write.keys = call.arguments[0].inputs
+        if op == "grow" and isinstance(receiver := getattr(node.func, "value", None), ast.Name):
+            many = name in ("extend", "update")
+            self.gather(receiver.id, value.inputs, step(value.same, EACH) if many else value.same)
+
+    def _builtin(self, name: str, node: ast.Call, call: Call) -> Handles | None:
+        first = _at(call, 0)
+        match name, node.args:
+            case "setattr", [_, ast.Constant(str(attribute)), value]:
+                self.define_attribute(step(first, attribute), _stored(call, 2), value, call.line)
+                self.write(step(first, attribute), "rebind", call.line, _stored(call, 2))
+            case "setattr", [_, _, _]:
+                self.write(step(step(first, "__dict__"), SLOT), "edit", call.line, _stored(call, 2))
+            case "hasattr" | "getattr", [_, ast.Constant(str(attribute)), *_]:
+                if type(node.args[0]) is ast.Name and call.inputs:
+                    call.inputs = [each for each in call.inputs if not _is_self(each)]
+                self.note(step(first, attribute), "test", call.line)
+                return either(step(first, attribute), _at(call, 2))
+            case "type", [_]:
+                return step(first, "__class__")
+            case "cast", [_, _]:
+                return _at(call, 1)
+            case "next", [_, *_]:
+                return step(first, EACH)
+            case "globals", []:
+                return ((self.module, ()),)
+            case "super", _:
+                own = self.frame.symbol.parameters[:1]
+                return step(own[0].same, SUPER) if own else ()
+            case _, [_, *_] if name in _COPIES:
+                return step(step(first, EACH), WRAP)
+        return None
+
+
+def _is_self(source: object) -> bool:
+    return isinstance(source, Value) and source.kind == "self"
+
+
+def _at(call: Call, position: int) -> Handles:
+    for each in call.arguments:
+        if each.key == position:
+            return each.same
+    return ()
+
+
+def _stored(call: Call, first: int) -> Value:
+    """A call's arguments from one position on, as the value that it stores."""
+    kept = [each for each in call.arguments if not isinstance(each.key, int) or each.key >= first]
+    inputs = [source for each in kept for source in each.inputs]
+    same = kept[-1].same if kept else ()
+    return Value("variable", "", call.scope, call.line, inputs, same, call.given)

@@ -1,0 +1,276 @@
+"""The part of the scanner that reads expressions: what each is computed from, and may be."""
+
+import ast
+from collections.abc import Sequence
+
+from ringfence.audit.facts import (
+    EACH,
+    ITEMS,
+    KEY,
+    SLOT,
+    WRAP,
+    Call,
+    Handles,
+    Op,
+    Source,
+    Symbol,
+    Use,
+    Value,
+    Write,
+    either,
+    item_of,
+    step,
+)
+from ringfence.audit.scan.scopes import Scopes
+from ringfence.audit.scan.syntax import define, is_blank, is_container, is_fixed, last_name
+
+_SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
+_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
+
+class Expressions(Scopes):
+    def locate(self, node: ast.expr) -> Handles:
+        """The objects that a name such as `a.b[c]` means. It is not yet noted as read."""
+        if type(node) is ast.Name:
+            return self._name(node.id, whole=True)
+        if type(node) is ast.Attribute:
+            if type(node.value) is ast.Name:
+                # `request.app` is everyone's, though it is reached through a request.
+                return step(self._name(node.value.id, node.attr != "app" and None), node.attr)
+            return step(self.locate(node.value), node.attr)
+        if type(node) is ast.Subscript:
+            base, aliased = self.locate(node.value), self.aliased
+            self.visit(node.slice)
+            self.aliased = aliased
+            if type(node.slice) is ast.Slice:
+                return step(step(base, EACH), WRAP)
+            return step(base, SLOT if is_fixed(node.slice) else KEY)
+        return self.visit(node)
+
+    def _name(self, name: str, whole: bool | None) -> Handles:
+        value = self.frame.names.get(name) or self.variable(name)
+        if value is None:
+            self.aliased = False
+            self.given += name in ("request", "uuid", "uuid4")
+            return self.named(name)
+        self.given += value.given
+        self.aliased = value.kind == "variable" and value.scope is self.frame.symbol
+        # One attribute of `self` says nothing about the others.
+        if whole or (whole is None and value.kind != "self"):
+            self.seen.append(value)
+        if whole and self.aliased and self.reading != "read":
+            self._test_again(value, 3)
+        return value.same
+
+    def _test_again(self, value: Value, depth: int) -> None:
+        """After `n = len(runs)`, a test of `n` is a test of `runs`."""
+        for use in value.inputs[:8]:
+            if isinstance(use, Use):
+                again = Use(use.root, use.ref, self.reading, use.line, use.scope, use.awaits, 0)
+                again.lock = use.lock
+                self.facts.uses.append(again)
+            elif depth and use.scope is value.scope:
+                self._test_again(use, depth - 1 if type(use) is Call else 0)
+
+    def on_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> Handles:
+        handles = self.locate(node)
+        if handles and not (self.aliased and type(node) is ast.Name):
+            self.note(handles, self.reading, node.lineno)
+            if type(node) is ast.Attribute and node.attr in _SHRINK:  # Handed on as a callback.
+                owners = tuple((root, ref[:-1]) for root, ref in handles)
+                self.write(step(owners, KEY), "shrink", node.lineno, method=node.attr)
+        return handles
+
+    on_Attribute = on_Subscript = on_Name
+
+    def write(
+        self, handles: Handles, op: Op, line: int, value: Value | None = None, method: str = ""
+    ) -> list[Write]:
+        frame, writes = self.frame, []
+        for root, ref in handles:
+            if WRAP not in ref:
+                write = Write(root, ref, op, line, frame.symbol, frame.awaits, frame.lock)
+                write.aliased, write.yields, write.method = self.aliased, frame.yields, method
+                if value:
+                    write.inputs, write.same, write.given = value.inputs, value.same, value.given
+                    write.restores = (root, ref) in value.same and not frame.failing
+                writes.append(write)
+        self.facts.uses += writes
+        return writes
+
+    def store(self, target: ast.expr, op: Op, value: Value, node: ast.expr | None = None) -> None:
+        """Note that `target` is given `value`, which `node` computed."""
+        frame, start, given = self.frame, len(self.seen), self.given
+        if isinstance(target, ast.Tuple | ast.List | ast.Starred):
+            parts = [target.value] if isinstance(target, ast.Starred) else target.elts
+            for part in parts:  # In `for key, item in table.items()`, the item comes last.
+                same = value.same if part is parts[-1] and value.name == EACH else ()
+                each = Value("variable", "", value.scope, value.line, value.inputs, same)
+                each.given = value.given
+                self.store(part, op, each)
+            return
+        if isinstance(node, ast.Call) and last_name(node) in ("Lock", "RLock", "Condition"):
+            self.locks.add(last_name(target))
+        if isinstance(target, ast.Name):
+            if target.id not in frame.declared:
+                self.bind(target.id, value, node)
+                return
+            self.aliased = False
+            outer = self.variable(target.id)
+            handles = outer.same if outer else ((self.module, (target.id,)),)
+            if outer:  # `nonlocal` rebinds the variable, and not the object that it held.
+                handles = tuple(h for h in handles if "closure" in getattr(h[0], "marks", ()))
+        elif isinstance(target, ast.Subscript):
+            handles = item_of(self.locate(target.value), SLOT if is_fixed(target.slice) else KEY)
+            start, aliased = len(self.seen), self.aliased
+            self.visit(target.slice)
+            self.aliased, op = aliased, _item_op(target.slice, op)
+            if isinstance(target.value, ast.Name):
+                self.gather(target.value.id, value.inputs, () if op == "edit" else value.same)
+        else:
+            handles = self.locate(target)
+        if op != "count":
+            self.define_attribute(handles, value, node, target.lineno)
+        self.escape(value.same)
+        for write in self.write(
+            handles, "reset" if op == "rebind" and is_blank(node) else op, target.lineno, value
+        ):
+            write.keys, write.builds_table = self.seen[start:], is_container(node)
+            write.given |= self.given > given
+            write.awaited = isinstance(node, ast.Await)
+
+    def define_attribute(
+        self, handles: Handles, value: Value, node: ast.expr | None, line: int
+    ) -> None:
+        for root, ref in handles:
+            if (
+                isinstance(root, Value)
+                and root.kind == "self"
+                and len(ref) == 1
+                and ref[0] not in ITEMS
+            ):
+                owner = root.scope.parent or root.scope
+                if ref[0] not in owner.inner or self.frame.symbol.short == "__init__":
+                    symbol = owner.inner[ref[0]] = define(owner, ref[0], node, line)
+                    symbol.marks.add("instance")
+                    symbol.hint = value.hint
+
+    def gather(self, name: str, inputs: Sequence[Source], items: Handles) -> None:
+        """Note what is put in a local variable's container or object."""
+        if (old := self.frame.names.get(name)) and old.kind == "variable":
+            same, line = either(old.same, step(items, WRAP)), old.line
+            new = Value(
+                "variable", name, old.scope, line, (old, *inputs), same, old.given, old.hint
+            )
+            self.frame.names[name] = new
+
+    def escape(self, handles: Handles) -> None:
+        for root, ref in handles:
+            if type(root) is Call and (not ref or ref == (WRAP,)):
+                root.escapes = True
+
+    def on_Constant(self, node: ast.AST) -> None:
+        pass
+
+    on_Pass = on_Load = on_Constant
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Handles:
+        found: Handles = ()
+        for each in node.values:
+            found = either(found, self.visit(each))
+        return found
+
+    def on_BinOp(self, node: ast.BinOp) -> None:
+        self.visit(node.left)
+        self.visit(node.right)
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> None:
+        self.visit(node.operand)
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> None:
+        self.walk([each.value for each in node.values if isinstance(each, ast.FormattedValue)])
+
+    def on_IfExp(self, node: ast.IfExp) -> Handles:
+        start = len(self.seen)
+        self.walk([node.test], "test")
+        del self.seen[start:]
+        return either(self.visit(node.body), self.visit(node.orelse))
+
+    def on_Compare(self, node: ast.Compare) -> None:
+        ordered = isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+        ordered = ordered or last_name(node.comparators[0]).lower().startswith(("max", "limit"))
+        self.walk([node.left, *node.comparators], "limit" if ordered else None)
+
+    def on_List(self, node: ast.List | ast.Tuple | ast.Set | ast.Dict) -> Handles:
+        found: Handles = ()
+        if isinstance(node, ast.Dict):  # Its keys are not followed, so one shared value is not all.
+            self.walk(node.keys)
+            for key, each in zip(node.keys, node.values, strict=True):
+                held = self.visit(each)
+                self.escape(held)
+                found = found if key else either(found, step(held, EACH))
+        else:
+            for each in node.elts:
+                if held := self.visit(each):
+                    found = either(found, held)
+        return step(found, WRAP)
+
+    on_Tuple = on_Set = on_Dict = on_List
+
+    def on_Starred(self, node: ast.Starred) -> Handles:
+        return step(self.visit(node.value), EACH)
+
+    def each_of(self, node: ast.expr) -> Value:
+        value = self.evaluate(node)
+        value.name, value.same = EACH, step(value.same, EACH)
+        return value
+
+    def on_ListComp(self, node: _Comprehension) -> Handles:
+        frame = self.frame
+        inner = Symbol(frame.symbol.name, "function")  # Its variables are its own, even at the top.
+        names, symbol, replaced = frame.names, frame.symbol, len(frame.replaced)
+        frame.names = dict(names)
+        for each in node.generators:
+            item = self.each_of(each.iter)
+            frame.symbol = inner
+            self.store(each.target, "rebind", item)
+            frame.symbol = symbol
+            start = len(self.seen)
+            self.walk(each.ifs)
+            del self.seen[start:]
+        if isinstance(node, ast.DictComp):
+            self.visit(node.key)
+        found = self.visit(node.value if isinstance(node, ast.DictComp) else node.elt)
+        frame.names = names
+        del frame.replaced[replaced:]
+        return step(found, WRAP)
+
+    on_SetComp = on_GeneratorExp = on_DictComp = on_ListComp
+
+    def on_Await(self, node: ast.Await) -> Handles:
+        found, uses = self.visit(node.value), self.facts.uses
+        if (
+            uses
+            and type(last := uses[-1]) is Write
+            and last.method == last_name(node.value) != ""
+            and last.line == node.value.lineno
+        ):
+            uses.pop()  # No container's method is awaited.
+        if self.seen and type(call := self.seen[-1]) is Call and call.manner == "plain":
+            call.manner = "awaited"
+        self.frame.awaits += 1
+        # What is awaited for no caller in particular, such as a connection, is everyone's.
+        self.given += bool(self.frame.symbol.parameters)
+        return found
+
+    def on_Yield(self, node: ast.Yield | ast.YieldFrom) -> None:
+        self.escape(self.visit(node.value) if node.value else ())
+        self.frame.yields += 1
+
+    on_YieldFrom = on_Yield
+
+
+def _item_op(key: ast.expr, op: Op) -> Op:
+    if isinstance(key, ast.Constant):
+        return op if op == "count" else "edit"
+    return "shrink" if op == "shrink" or isinstance(key, ast.Slice) else "grow"

@@ -1,0 +1,174 @@
+"""The scanner, and the part of it that reads the definitions of classes and functions."""
+
+import ast
+import re
+from functools import partial
+
+from ringfence.audit.facts import Call, Facts, Handles, Symbol, Value, either
+from ringfence.audit.scan.scopes import Frame
+from ringfence.audit.scan.statements import Statements
+from ringfence.audit.scan.syntax import (
+    LOCK,
+    define,
+    dependency,
+    dotted,
+    hinted,
+    is_container,
+    last_name,
+    parameters,
+)
+
+_ROUTE = r"\.(route|api_route|get|post|put|delete|websocket|middleware|call_tool)\b"
+# What a decorator says about the function under it.
+_DECORATORS = (
+    ("route", re.compile(rf"{_ROUTE}|(app|router|api|bp)\.(patch|tool)\b")),
+    (
+        "handler",
+        re.compile(
+            rf"{_ROUTE}|(app|router|api|bp)\.patch\b|\.(on|event|message|resource|actor|job)\b"
+            r"|\b(api_view|action|on_message|on_chat_start|\w*tool|\w*task|\w*message_handler"
+            r"|(before|after)_request|login_required|csrf_exempt|view_config|whitelist)\b"
+        ),
+    ),
+    (
+        "start-up",
+        re.compile(r"\b(on_event|on_startup|before_serving|click\.\w+|(app|cli)\.command)\b"),
+    ),
+    ("cached", re.compile(r"\b(a?lru_cache|cache|cached|memoize)\b")),
+    # These resume a generator in the context that started it, so what it holds stays good.
+    ("one-context", re.compile(r"contextmanager|fixture|hookimpl|\bisolated\b")),
+    ("property", re.compile(r"property|\.(setter|getter)\b")),
+)
+_FUNCTION_NAMES = frozenset({"f", "fn", "func", "function", "cls", "klass", "handler"})
+# As a default, these describe a parameter, and are not its value.
+_DESCRIBES = re.compile(r"Query|Path|Body|Header|Cookie|Form|File|Field|Option|Argument|[a-z_]\w*")
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Scanner(Statements):
+    def scan(self, module: Symbol, tree: ast.Module) -> Facts:
+        """Fill a module's symbol with its members, and give what its code does."""
+        self.start(module)
+        self._body(self.frame, tree.body)
+        return self.facts
+
+    def _body(self, frame: Frame, body: list[ast.stmt]) -> None:
+        """Inner functions are read last, when all the names around them are known."""
+        outer, self.frame = self.frame, frame
+        for statement in body:
+            self.visit(statement)
+            self.seen.clear()
+        for root, ref in frame.symbol.returns:
+            if isinstance(root, Symbol) and root.parent is frame.symbol and not ref:
+                frame.symbol.marks.add("factory")
+                root.marks.add("returned")
+        for read in frame.later:
+            read()
+        self.frame = outer
+
+    def _define(self, node: ast.ClassDef | _Function) -> Symbol:
+        owner = self.frame.symbol
+        symbol = owner.members[node.name] = owner.add(node.name, "function", node.lineno)
+        if owner.kind == "function":
+            self.bind(
+                node.name, Value("import", node.name, owner, node.lineno, (), ((symbol, ()),))
+            )
+        for each in node.decorator_list:
+            if isinstance(each, ast.Call):
+                self.visit(each)
+            else:
+                call = Call("call", last_name(each), owner, each.lineno, (), self.locate(each))
+                self.facts.calls.append(call)
+        return symbol
+
+    def on_ClassDef(self, node: ast.ClassDef) -> None:
+        symbol, outer = self._define(node), self.frame
+        symbol.kind, symbol.refs = "class", list(map(dotted, node.bases))
+        names = [*node.decorator_list, *(word.value for word in node.keywords), *node.bases]
+        if any("singleton" in last_name(each).lower() for each in names):
+            symbol.marks.add("one-instance")
+        self.facts.classes.append(symbol)
+        self.frame = Frame(symbol, outer, later=outer.later)
+        self.walk(node.body)
+        self.frame = outer
+
+    def on_FunctionDef(self, node: _Function) -> None:
+        symbol, outer = self._define(node), self.frame
+        decorators = " ".join(".".join(dotted(each)) for each in node.decorator_list)
+        if decorators:
+            symbol.marks.update(mark for mark, form in _DECORATORS if form.search(decorators))
+        if "route" in symbol.marks:
+            outer.symbol.marks.update(["factory", "app-factory"])
+        if isinstance(node, ast.AsyncFunctionDef):
+            symbol.marks.add("async")
+        symbol.hint = hinted(node.returns)
+        frame = Frame(symbol, outer)
+        if node.name.endswith(("_locked", "_unlocked", "_nolock")) or LOCK.search(decorators):
+            frame.lock = node.lineno
+        self._parameters(frame, node.args)
+        if outer.symbol.kind == "class" and symbol.parameters and "staticmethod" not in decorators:
+            own = symbol.parameters[0]
+            own.kind = "self"
+            if "classmethod" in decorators or own.name == "cls":
+                own.kind, own.same, own.given = "import", ((outer.symbol, ()),), False
+        self.facts.functions.append(symbol)
+        outer.later.append(partial(self._function_body, frame, node))
+
+    on_AsyncFunctionDef = on_FunctionDef
+
+    def _function_body(self, frame: Frame, node: _Function) -> None:
+        self._body(frame, node.body)
+        symbol = frame.symbol
+        names = [each.name for each in symbol.parameters]
+        nested = symbol.parent and symbol.parent.kind == "function"
+        match node.body[-1]:
+            case ast.Return(ast.Name(name)) if name in names and name != "self":
+                if name in _FUNCTION_NAMES or (nested and names == [name]):
+                    symbol.marks.add("decorator")
+            case ast.Return(ast.Name(name)) if name in symbol.members:  # It returns a wrapper.
+                if len(names) == 1 and names[0] in _FUNCTION_NAMES:
+                    symbol.marks.add("decorator")
+
+    def _parameters(self, frame: Frame, args: ast.arguments) -> None:
+        function, found = frame.symbol, []
+        for each, default in parameters(args):
+            name = each.arg
+            value = Value("parameter", name, function, function.line, (), (), name != "cls")
+            value.same, value.hint = ((value, ()),), hinted(each.annotation)
+            if each is args.vararg or each is args.kwarg:  # Each call gets a new container.
+                value.same, value.hint = (), ("*",)
+            elif (default or type(each.annotation) is ast.Subscript) and (
+                depends := dependency(each, default)
+            ):
+                self._inject(value, depends)
+            elif is_container(default) or (
+                isinstance(default, ast.Call) and not _DESCRIBES.fullmatch(last_name(default))
+            ):
+                kept = function.members[name] = define(function, name, default, function.line)
+                kept.marks.add("default")
+                value.same = ((kept, ()), *value.same)
+            elif isinstance(default, ast.Name | ast.Attribute):
+                value.same = either(value.same, self.locate(default))
+            found.append(value)
+            frame.names[name] = value
+        function.parameters = found
+
+    def _inject(self, parameter: Value, depends: ast.Call) -> None:
+        """The framework calls the dependency for each request, and passes on its result."""
+        for node in depends.args[:1]:
+            call = Call("call", last_name(node), parameter.scope, depends.lineno)
+            call.same, call.manner = self.locate(node), "injected"
+            self.facts.calls.append(call)
+            parameter.kind, parameter.inputs, parameter.same = "injected", [call], ((call, ()),)
+
+    def on_Lambda(self, node: ast.Lambda) -> Handles:
+        outer = self.frame
+        symbol = outer.symbol.add("<lambda>", "function", node.lineno)
+        frame = Frame(symbol, outer, lock=outer.lock)
+        for each, _ in parameters(node.args):
+            frame.names[each.arg] = Value("variable", each.arg, symbol, node.lineno, given=True)
+        self.facts.functions.append(symbol)
+        self.frame = frame
+        self.walk([node.body], "read")
+        self.frame = outer
+        return ()

@@ -1,0 +1,173 @@
+"""The part of the scanner that reads statements: assignments, branches, loops and locks."""
+
+import ast
+import re
+
+from ringfence.audit.facts import KEY, Call, Handles, Op, Use, Value, Write, either, item_of
+from ringfence.audit.scan.calls import Calls
+from ringfence.audit.scan.syntax import dotted, hinted, is_container, last_name
+
+_TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
+_MISSES = frozenset({"KeyError", "NameError", "AttributeError"})
+_A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
+
+
+class Statements(Calls):
+    def assign(self, targets: list[ast.expr], node: ast.expr, hint: ast.expr | None) -> Handles:
+        frame = self.frame
+        source = self.variable(node.id) if isinstance(node, ast.Name) else None
+        if source and source.kind == "import" and all(type(each) is ast.Name for each in targets):
+            for each in targets:  # A deferred import, which is the same for every request.
+                self.bind(last_name(each), source)
+            return source.same
+        value = self.evaluate(node, "test" if isinstance(node, ast.BoolOp) else None)
+        value.hint = hinted(hint) or (source.hint if source else ())
+        for target in targets:
+            op: Op = "rebind"
+            match node.body if isinstance(node, ast.IfExp) else node:
+                case ast.BinOp(left, _, ast.Constant(int())) if dotted(left) == dotted(target):
+                    op = "count"
+                case ast.Call(call, [_, *_]) if _TAKE_TOKEN.fullmatch(last_name(call)):
+                    name = ".".join(dotted(call)[:-1] or dotted(call))
+                    taken = Use(frame.symbol, (), "edit", call.lineno, frame.symbol, 0, 0)
+                    frame.tokens[dotted(target)] = name, taken, frame.yields
+            self.store(target, op, value, node)
+        return value.same
+
+    def on_Assign(self, node: ast.Assign) -> None:
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                pairs = [(self.evaluate(each), each) for each in values]
+                for target, (value, each) in zip(targets, pairs, strict=True):
+                    self.store(target, "rebind", value, each)
+            case _:
+                self.assign(node.targets, node.value, None)
+
+    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
+        owner, target = self.frame.symbol, node.target
+        if node.value:
+            self.assign([target], node.value, node.annotation)
+        elif isinstance(target, ast.Name):
+            hint = hinted(node.annotation)
+            self.bind(target.id, Value("variable", "", owner, node.lineno, hint=hint))
+        if owner.kind == "class" and (member := owner.members.get(last_name(target))):
+            quoted = getattr(node.annotation, "value", "")
+            if last_name(node.annotation) != "ClassVar" and "ClassVar" not in str(quoted):
+                member.marks.add("annotated")
+
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Handles:
+        return self.assign([node.target], node.value, None)
+
+    def on_AugAssign(self, node: ast.AugAssign) -> None:
+        value, target = self.evaluate(node.value), node.target
+        local = self.frame.names.get(target.id) if isinstance(target, ast.Name) else None
+        merges = isinstance(node.op, ast.BitOr) and isinstance(node.value, ast.Dict)
+        if merges or isinstance(node.value, ast.List | ast.ListComp):  # It is changed in place.
+            items = item_of(self.locate(target), KEY)
+            self.write(items, "grow", node.lineno, value, "update" if merges else "extend")
+        elif not local:
+            removes = isinstance(node.op, ast.Sub) and is_container(node.value)
+            self.store(target, "shrink" if removes else "count", value)
+            if (
+                self.facts.uses
+                and type(last := self.facts.uses[-1]) is Write
+                and last.inputs is value.inputs
+                and isinstance(node.value, ast.JoinedStr)
+            ):
+                last.method = "concat"
+        if local:
+            value.inputs, value.same = (local, *value.inputs), local.same
+            value.given |= local.given
+            self.bind(local.name, value)
+
+    def on_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            self.store(target, "shrink", Value("variable", "", self.frame.symbol, node.lineno))
+
+    def on_Expr(self, node: ast.Expr) -> None:
+        self.visit(node.value)
+
+    def on_Return(self, node: ast.Return) -> None:
+        if node.value:
+            function, value = self.frame.symbol, self.evaluate(node.value)
+            function.results = [*function.results[:8], value]
+            function.returns = either(function.returns, value.same)
+            self.escape(value.same)
+
+    def on_If(self, node: ast.If) -> None:
+        frame, calls = self.frame, len(self.facts.calls)
+        # A test that only refuses is not the test of a cache.
+        self.walk([node.test], "read" if isinstance(node.body[-1], ast.Raise) else "test")
+        before = frame.awaits
+        self.block(node.body)
+        if isinstance(node.body[-1], ast.Return | ast.Raise):  # What follows did not wait.
+            frame.awaits = before
+        if frame.symbol.kind == "module" and "__main__" in ast.dump(node.test):
+            script = frame.symbol.add("<main>", "function", node.lineno)
+            script.marks.add("start-up")  # What a script starts is not part of its import.
+            self.facts.functions.append(script)
+            for call in self.facts.calls[calls:]:
+                call.scope = script if call.scope is frame.symbol else call.scope
+        if node.orelse:
+            self.block(node.orelse)
+
+    def on_Try(self, node: ast.Try | ast.TryStar) -> None:
+        on_miss = any(last_name(each.type) in _MISSES for each in node.handlers)
+        self.walk(node.body, "test" if on_miss else None)
+        self.walk([*node.handlers, *node.orelse, *node.finalbody])
+
+    on_TryStar = on_Try
+
+    def on_For(self, node: ast.For | ast.AsyncFor) -> None:
+        item = self.each_of(node.iter)
+        self.frame.awaits += isinstance(node, ast.AsyncFor)
+        self.store(node.target, "rebind", item)
+        self.block(node.body + node.orelse)
+
+    on_AsyncFor = on_For
+
+    def on_With(self, node: ast.With | ast.AsyncWith) -> None:
+        frame, outer, entered = self.frame, self.frame.lock, []
+        for item in node.items:
+            entered.append(value := self.evaluate(item.context_expr))
+            if item.optional_vars:
+                self.store(item.optional_vars, "rebind", value)
+            if self.is_lock(dotted(item.context_expr)):
+                frame.lock = outer or node.lineno
+        frame.awaits += isinstance(node, ast.AsyncWith)
+        yields = frame.yields
+        self.walk(node.body)
+        frame.lock = outer
+        if yields < frame.yields:
+            for item, value in zip(node.items, entered, strict=True):
+                self._suspend(item.context_expr, value, node.lineno)
+
+    on_AsyncWith = on_With
+
+    def _suspend(self, node: ast.expr, entered: Value, line: int) -> None:
+        """Note a `with` that stays open while the generator's consumer runs."""
+        function = self.frame.symbol
+        for root, ref in entered.same:
+            if ref or not isinstance(root, Value):
+                continue
+            if self._is_request_context(root):
+                function.marks.add("holds-context")
+                held = Use(function, (), "suspend", line, function, 0, 0)
+                self.facts.contexts.append((".".join(dotted(node)).lstrip("?."), held))
+            elif isinstance(root, Call):
+                self.note(root.same, "suspend", line)
+
+    def _is_request_context(self, value: Value) -> bool:
+        if not isinstance(value, Call):
+            return value.hint[-1:] == ("RequestContext",)
+        imported = self.module.members.get(value.name)
+        name = imported.refs[0][-1] if imported and imported.kind == "alias" else value.name
+        if name in ("child", "fork"):
+            owners = [ref[-2] if ref[1:] else root.name for root, ref in value.same]
+            hints = [root.hint[-1] for root, _ in value.same if root.hint]
+            return any(map(_A_CONTEXT.search, owners + hints)) or any(
+                "ringfence" in each.refs[0]
+                for each in self.module.members.values()
+                if each.kind == "alias"
+            )
+        return name in ("RequestContext", "override")

@@ -1,0 +1,109 @@
+"""What can be told from one expression, with no knowledge of the names in it."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from ringfence.audit.facts import Ref, Symbol
+
+LOCK = re.compile(r"(?<![bBcC])lock|Lock|LOCK(?<![BC]LOCK)|(?i:mutex|cond(ition)?$|synchroniz)")
+_CONTAINER = re.compile(
+    r"list|set|sorted|deque|bytearray|Counter|ChainMap|fromkeys|copy|split"
+    r"|(default|Default|Ordered)?[dD]ict|Weak\w*(Set|Dictionary)|(LRU|LFU|TTL|TLRU|FIFO|RR)Cache"
+)
+_DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+
+
+def dotted(node: ast.AST | None) -> Ref:
+    """The parts of a name such as `a.b.c`, less any call or type arguments at its end."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    if isinstance(node, ast.Subscript):
+        node = node.value
+    parts: Ref = ()
+    while isinstance(node, ast.Attribute):
+        parts = (node.attr, *parts)
+        node = node.value
+    return (node.id, *parts) if isinstance(node, ast.Name) else parts and ("?", *parts)
+
+
+def last_name(node: ast.AST | None) -> str:
+    return "".join(dotted(node)[-1:])
+
+
+def hinted(node: ast.expr | None) -> Ref:
+    """The class that an annotation names, inside any quotes, `Optional` or `| None`."""
+    match node:
+        case None:
+            return ()
+        case ast.Constant(str(text)):
+            return tuple(re.split(r"[\s|\[]", text)[0].split("."))
+        case ast.BinOp(left):
+            return hinted(left)
+        case ast.Subscript(ast.Name("Optional" | "Annotated" | "Final"), inner):
+            return hinted(inner.elts[0] if isinstance(inner, ast.Tuple) and inner.elts else inner)
+    return dotted(node)
+
+
+def is_container(node: ast.expr | None) -> bool:
+    if isinstance(node, ast.BinOp):
+        return is_container(node.left) or is_container(node.right)
+    if isinstance(node, ast.Call):
+        return bool(_CONTAINER.fullmatch(last_name(node)))
+    return isinstance(node, _DISPLAYS)
+
+
+def is_blank(node: ast.expr | None) -> bool:
+    """Whether assigning this wipes a variable: a constant, or an empty container."""
+    match node:
+        case ast.Constant() | ast.List([]) | ast.Tuple([]) | ast.Dict([]):
+            return True
+        case ast.Call(args=[], keywords=[]):
+            return is_container(node)
+    return False
+
+
+def is_fixed(key: ast.expr) -> bool:
+    """Whether a key is a constant, by its form or its capitals."""
+    return isinstance(key, ast.Constant) or (
+        isinstance(key, ast.Name | ast.Attribute) and last_name(key).isupper()
+    )
+
+
+def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbol:
+    """The symbol that `name = value` makes."""
+    symbol = owner.add(name, "container" if is_container(value) else "value", line)
+    maker = last_name(value) if isinstance(value, ast.Call) else ""
+    if is_blank(value) or (maker and symbol.kind == "container" and maker != "dict"):
+        symbol.marks.add("blank")
+    if isinstance(value, ast.Call):
+        options = {word.arg: word.value for word in value.keywords}
+        if symbol.kind == "value":
+            symbol.kind, symbol.refs = "object", [dotted(value)]
+        elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker):
+            symbol.marks.add("weak" if "Weak" in maker else "bounded")
+            symbol.marks.update(["expires"] if maker.startswith("T") else [])
+        if is_container(default := options.get("default")):
+            symbol.marks.add("mutable-default")
+        elif isinstance(default, ast.Call | ast.Name):
+            symbol.marks.add("object-default")
+    return symbol
+
+
+def parameters(args: ast.arguments) -> Iterator[tuple[ast.arg, ast.expr | None]]:
+    """Each parameter with its default, the positional ones first."""
+    positional = [*args.posonlyargs, *args.args]
+    missing = [None] * (len(positional) - len(args.defaults))
+    yield from zip(positional, [*missing, *args.defaults], strict=True)
+    yield from ((each, None) for each in (args.vararg, args.kwarg) if each)
+    yield from zip(args.kwonlyargs, args.kw_defaults, strict=True)
+
+
+def dependency(parameter: ast.arg, default: ast.expr | None) -> ast.Call | None:
+    """The `Depends(...)` that fills a parameter, as its default or in its annotation."""
+    found = [default]
+    match parameter.annotation:
+        case ast.Subscript(_, ast.Tuple(parts)):
+            found += parts
+    calls = (each for each in found if isinstance(each, ast.Call))
+    return next((each for each in calls if last_name(each) in ("Depends", "Security")), None)
