@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from ringfence import Budget, PromptCache, RequestContext, current_context, detach
 from ringfence.errors import ContextClosedError, MissingExtraError, UsageError
 from ringfence.integrations.celery import install
-from ringfence.integrations.celery.header import MAX_HEADER_CHARS
+from ringfence.integrations.celery.header import MAX_HEADER_CHARS, outgoing, receive
 from ringfence.models import ScriptedModel
 from tests.integrations.celery_tasks import NOBODY, look_and_litter
 
@@ -297,6 +297,50 @@ def test_an_app_rebuilt_from_a_pickle_is_installed_or_refuses_its_tasks():
             owner_in(app)
     finally:
         before.set_current()
+
+
+def test_a_rebuilt_app_takes_its_options_from_the_modules_own(monkeypatch):
+    before = current_app._get_current_object()
+    with new_app(context=lambda saved: RequestContext.restore(saved | {"document": "made"})) as app:
+        monkeypatch.setattr(json, "celery_app", app, raising=False)
+        with pickle.loads(pickle.dumps(app)) as rebuilt, ada():
+            before.set_current()
+            assert define(rebuilt, lambda: current_context().document).apply().get() == "made"
+
+
+def test_a_second_install_replaces_the_options_and_covers_a_task_made_before_it():
+    cache = PromptCache()
+    with Celery(set_as_current=False) as app:
+        early = define(app, lambda: current_context().prompt_cache, lazy=False)
+        install(app)
+        install(app, prompt_cache=cache)
+        assert early.apply().get() is cache
+
+
+def test_a_task_sent_on_commit_has_the_request_that_asked_for_it(monkeypatch):
+    from celery.contrib.django import task as django
+
+    waiting = []
+    monkeypatch.setattr(django.transaction, "on_commit", waiting.append)
+    with new_app(task_cls=django.DjangoTask) as app:
+        with ada():
+            app.look.delay_on_commit()
+        app.look.apply_async_on_commit()
+        with RequestContext(owner="admin"):
+            for send in waiting:
+                send()
+            app.look.delay()
+        work(app)
+    assert app.seen == [ADA, NOBODY, ["admin", None, "none", None]]
+
+
+def test_a_span_that_instrumentation_began_for_the_task_stays_current():
+    tracer = TracerProvider().get_tracer("test")
+    with new_app() as app, tracer.start_as_current_span("send"):
+        sent = outgoing(app)
+        with tracer.start_as_current_span("run") as span:
+            receive(sent)
+            assert trace.get_current_span() is span
 
 
 def test_a_request_that_cannot_travel_fails_in_the_sender(app):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ringfence import Agent, Budget, RequestContext, ToolCall, ToolError, tool
+from ringfence import Agent, Budget, RequestContext, Tool, ToolCall, ToolError, tool
 from ringfence.errors import ContextClosedError, UsageError
 from ringfence.models import ScriptedModel
 from ringfence.tools import CallKey
@@ -64,6 +64,24 @@ async def test_a_wait_for_approval_leaves_no_record_and_a_repeat_needs_no_slot()
         await perform(pay, ctx, CALL, approve=lambda *_: True)
         assert await perform(pay, ctx, CALL, reserved=True) == "paid"
         assert ctx.usage.tool_calls == 1
+
+
+async def test_a_run_goes_through_a_subclasss_own_invoke():
+    log = []
+
+    class Logged(Tool):
+        async def invoke(self, ctx, arguments="", **options):
+            log.append(self.name)
+            return await super().invoke(ctx, arguments, **options)
+
+    async def pay(key: CallKey):
+        return key
+
+    with RequestContext() as ctx:
+        steps = {"took": lambda: log.append("took"), "started": lambda: log.append("started")}
+        assert await perform(Logged(pay), ctx, CALL, key="k", **steps) == "k"
+        await Logged(pay).invoke(ctx)
+    assert log == ["pay", "took", "started", "pay"]
 
 
 async def test_the_key_is_given_or_fresh_and_never_the_models():

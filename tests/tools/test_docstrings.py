@@ -1,12 +1,13 @@
 import inspect
 import re
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, NotRequired
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
-from typing_extensions import Doc, TypeAliasType
+from typing_extensions import Doc, TypeAliasType, TypedDict
 
 from ringfence import RequestContext, tool
 from ringfence.tools.docstrings import split
@@ -64,6 +65,16 @@ class Place(BaseModel):
     zip: Annotated[str, "Five digits"]
 
 
+@dataclass
+class Street:
+    name: Annotated[str, "As signed"]
+
+
+class House(TypedDict):
+    number: NotRequired[Annotated[int, "On the door"]]
+    street: Street
+
+
 City = TypeAliasType("City", Annotated[str, "A city"])
 
 
@@ -72,7 +83,7 @@ def test_annotated_text_describes_wherever_it_stands():
         a: Annotated[str, "Name of the city"],
         b: Annotated[int, Doc("A count")] | None,
         c: list[City],
-        d: Annotated[Place, "Where."],
+        d: Annotated[Place | House, "Where."],
     ):
         """Find.
 
@@ -83,7 +94,9 @@ def test_annotated_text_describes_wherever_it_stands():
     schema = tool(find).parameters
     texts = [spec["description"] for spec in schema["properties"].values()]
     assert texts == ["Name of the city", "A count", "A city", "Where. Not abroad."]
-    assert schema["$defs"]["Place"]["properties"]["zip"]["description"] == "Five digits"
+    fields = {"Place": "zip", "House": "number", "Street": "name"}
+    nested = [schema["$defs"][kind]["properties"][f]["description"] for kind, f in fields.items()]
+    assert nested == ["Five digits", "On the door", "As signed"]
 
 
 STARTS = [

@@ -30,8 +30,10 @@ class BaseTool(Frozen):
     _schema: Mapping[str, Any]
     _arguments: Arguments
     _check: Callable[[Mapping[str, Any]], None] | None
+    _steps: Mapping[str, Any]  # What a run adds to a call that goes through such an `invoke`.
     _pool: FairPool | None
     _direct: bool  # It needs no turn and no timer.
+    _own_invoke: bool  # A subclass overrides `invoke`, which a run must not go around.
     _receiver: str | None  # A method's `self` or `cls`, until it is bound.
 
     @property

@@ -46,6 +46,10 @@ async def perform(
         took: Called as soon as the call has its slot, which may be long before `started`.
         reserved: An earlier attempt at this call was approved, and took the slot.
     """
+    if tool._own_invoke:
+        steps = {"key": key, "started": started, "took": took, "reserved": reserved}
+        this: Any = tool._with(_own_invoke=False, _steps=steps)
+        return await this.invoke(ctx, call, approve=approve, executor=executor)
     ctx.require_open()
     if tool._receiver is not None:
         tool._require_bound()

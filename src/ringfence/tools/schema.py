@@ -10,7 +10,7 @@ from enum import Enum
 from functools import partial
 from inspect import Parameter
 from types import NoneType, UnionType
-from typing import Annotated, Any, NotRequired, Union, cast, get_args, get_origin
+from typing import Annotated, Any, NotRequired, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
@@ -50,6 +50,13 @@ class _ForModels(GenerateJsonSchema):
             spec = made.get("properties", {}).get(field.alias or name, {})
             _describe(spec, _texts(Annotated[field.annotation, None, *field.metadata]))
         return made
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _described(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        made, kind = super().typed_dict_schema(schema), schema.get("cls")
+        return made if kind is None or kind.__module__ == __name__ else _described(made, kind)
 
 
 def read_function(
@@ -145,6 +152,13 @@ def _texts(hint: Any, seen: tuple[Any, ...] = ()) -> Iterator[str]:
         yield from _texts(hint.__value__, (*seen, hint))
     for part in get_args(hint):
         yield from _texts(part, seen)
+
+
+def _described(schema: dict[str, Any], kind: type) -> dict[str, Any]:
+    with suppress(NameError):  # pydantic knows of more scopes than `typing` does.
+        for name, hint in get_type_hints(kind, include_extras=True).items():
+            _describe(schema.get("properties", {}).get(name, {}), _texts(hint))
+    return schema
 
 
 def _describe(spec: dict[str, Any], texts: Iterable[str | None]) -> None:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import reduce
 from inspect import Parameter, Signature
@@ -118,6 +118,8 @@ class Tool(BaseTool, Generic[F]):
             needs_approval=needs_approval,
             idempotent=idempotent,
             _check=None,
+            _own_invoke=type(self).invoke is not Tool.invoke,
+            _steps={},
             # A pool for each tool, so that a slow one cannot starve the others.
             _pool=None if is_async else FairPool(MAX_THREADS, f"ringfence-{name}"),
             _direct=not (serial or min_interval or timeout is not None),
@@ -230,10 +232,9 @@ class Tool(BaseTool, Generic[F]):
                 the function raises is passed on unchanged.
         """
         call = arguments if isinstance(arguments, ToolCall) else ToolCall(self.name, arguments)
-        if ctx is inner.get_current():
-            return await perform(self, ctx, call, approve=approve, executor=executor)
-        with ctx.bind():
-            return await perform(self, ctx, call, approve=approve, executor=executor)
+        this = self._with(_own_invoke=False) if self._own_invoke else self
+        with nullcontext() if ctx is inner.get_current() else ctx.bind():
+            return await perform(this, ctx, call, approve=approve, executor=executor, **self._steps)
 
 
 class Toolset(Protocol):
