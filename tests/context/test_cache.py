@@ -77,6 +77,7 @@ async def test_waiters_hear_of_a_failure_but_it_is_not_cached():
     calls = [cache.aget_or_build(build) for _ in range(3)]
     errors = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(error) for error in errors] == [ZeroDivisionError] * 3
+    assert len(set(map(id, errors))) == 3
     assert await cache.aget_or_build(build) == "fine"
 
 
