@@ -565,3 +565,22 @@ def test_bad_calls(desk):
     ctx.close()
     with pytest.raises(ContextClosedError):
         desk.plans.get(ctx, plan)
+
+
+@pytest.mark.parametrize("move", ["claim", "give up"])
+def test_the_loser_of_a_race_for_the_lease_sees_the_winners_move(any_desk, move):
+    desk, runs, log = any_desk, [], journals(any_desk.store)
+    plan = desk.plan(lambda _: runs.append(1) or FIX)
+    if move == "give up":
+        data = desk.store.get("ada", "plan", plan).data | {"status": "execute"}
+        desk.store.write("ada", Write("plan", plan, data))
+
+    def second(*changes):
+        del log.commit_sync
+        desk.plans.execute(desk.ctx, plan)
+        log.commit_sync(*changes)
+
+    log.commit_sync = second
+    ended = desk.plans.execute(desk.ctx, plan)
+    assert (ended.status, runs) == (("apply", [1]) if move == "claim" else ("error", []))
+    assert not desk.plans._workers

@@ -11,7 +11,7 @@ import pytest
 from ringfence.errors import ConflictError, StoreError
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Held, Key, journals
-from ringfence.store.journal import committer
+from ringfence.store.journal import backend
 from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads
@@ -34,15 +34,15 @@ def lite(tmp_path):
 @contextmanager
 def stalled(store):
     """Hold the first batch until the `with` ends. It yields the owners of each batch."""
-    backend, batches, go = journals(store)._backend, [], threading.Event()
-    commit = backend.commit
+    sql, batches, go = journals(store)._backend, [], threading.Event()
+    commit = sql.commit
 
     def held(batch):
         batches.append([job.owner for job in batch.jobs])
         go.wait(30)
         commit(batch)
 
-    backend.commit = held
+    sql.commit = held
     try:
         yield batches
     finally:
@@ -157,7 +157,7 @@ def test_closing_lets_queued_commits_land(sql_url):
 
 
 def test_a_lasting_fault_ends_in_an_error_for_each_caller(lite, tmp_path, monkeypatch):
-    monkeypatch.setattr(committer, "DOUBT_SECONDS", 0.05)
+    monkeypatch.setattr(backend, "DOUBT_SECONDS", 0.05)
     log = journals(lite)
     log.commit_sync(Change(key=KEY, state="s"))
     with raw(f"sqlite:///{tmp_path}/db") as db:
@@ -175,7 +175,8 @@ def test_a_lasting_fault_ends_in_an_error_for_each_caller(lite, tmp_path, monkey
 
 
 @pytest.mark.parametrize("landed", [False, True])
-def test_a_subclass_that_fails_once_at_every_write_doubles_nothing(own_store, landed):
+@pytest.mark.parametrize("error", [ConnectionError, RuntimeError])
+def test_a_subclass_that_fails_once_at_every_write_doubles_nothing(own_store, landed, error):
     log, write, turns = journals(own_store), own_store._write, itertools.count()
 
     def flaky(*args):
@@ -184,7 +185,7 @@ def test_a_subclass_that_fails_once_at_every_write_doubles_nothing(own_store, la
         if landed:
             next(turns)
             write(*args)
-        raise ConnectionError("down")
+        raise error("down")
 
     own_store._write = flaky
     lease = take(own_store, 300, writes=[Write("k", "x", {}, 0)])
@@ -241,3 +242,37 @@ async def test_what_is_not_due_costs_nothing(lite):
     few, fields = await cost(), {"state": "s", "lane": "a", "due_in": 99}
     await log.commit(*(Change(key=Key("ada", "run", f"w{n}"), **fields) for n in range(1000)))
     assert 0 < await cost() < 2 * few
+
+
+def test_a_slow_release_does_not_end_the_next_holders_lease():
+    store, taken = open_store("memory:"), []
+    log, rival = journals(store), threading.Thread(target=lambda: taken.append(take(store, 300)))
+    lease, commit = take(store, 300), log._backend.commit
+
+    def slow(batch):
+        commit(batch)
+        log._backend.commit = commit
+        rival.start()
+        rival.join(0.2)
+
+    log._backend.commit = slow
+    log.commit_sync(Change(key=KEY, lease=lease, release=True))
+    rival.join()
+    assert not taken[0].lost
+    taken[0].drop()
+
+
+@pytest.mark.parametrize("name", ["ringfence-commit", "ringfence-leases"])
+def test_with_no_thread_to_be_had_the_caller_is_told(lite, monkeypatch, name):
+    start = threading.Thread.start
+
+    def refuse(thread):
+        if thread.name == name:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError):
+            take(lite, 30)
+    assert not take(lite, 30, force=True).lost

@@ -14,7 +14,7 @@ import pytest
 from ringfence.errors import StoreError
 from ringfence.store import Write, open_store, postgres
 from ringfence.store.inner import Change, Key, journals
-from ringfence.store.journal import committer
+from ringfence.store.journal import backend
 from tests.store.test_sql import raw
 from tests.support import in_threads
 
@@ -64,7 +64,7 @@ def test_commits_wait_out_a_restart_but_not_for_ever(fragile_postgres, monkeypat
         log.commit_sync(Change(key=KEY, lease=lease, take=True, entries=["0"]))
         with fragile_postgres.down():
             with monkeypatch.context() as patch:
-                patch.setattr(committer, "RETRY_SECONDS", 0.1)
+                patch.setattr(backend, "RETRY_SECONDS", 0.1)
                 with pytest.raises(StoreError, match="reachable"):
                     log.commit_sync(Change(key=KEY, entries=["9"]))
             waiting = log.commit_soon(Change(key=KEY, lease=lease, at=1, entries=["1"]))

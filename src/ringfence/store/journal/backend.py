@@ -10,9 +10,14 @@ from secrets import randbits
 from time import monotonic
 from typing import Any
 
+from ringfence.errors import StoreError
 from ringfence.store.base import Write
 from ringfence.store.erasure import Erased, work_began
 from ringfence.store.journal.values import Change, Head, Key, Lease, Row, changed
+from ringfence.store.waits import may_pass
+
+RETRY_SECONDS = 20.0
+DOUBT_SECONDS = 2.0  # for an error that does not look as if it will pass
 
 
 class Job:
@@ -62,6 +67,10 @@ class Backend(ABC):
     keeps_entries = True
     threads = 1  # batches at once. With 0, each caller commits for itself.
     batch_size = 64
+
+    def patience(self, error: Exception) -> float:
+        """For how many seconds a commit that meets this error is tried again."""
+        return RETRY_SECONDS if may_pass(error) else DOUBT_SECONDS * isinstance(error, StoreError)
 
     @abstractmethod
     def commit(self, batch: Batch) -> None:

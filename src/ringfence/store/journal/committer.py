@@ -10,14 +10,11 @@ from time import monotonic, sleep
 
 from ringfence._runtime.fair import FairQueue
 from ringfence._runtime.loops import call_in
-from ringfence.errors import StoreError
 from ringfence.store.journal.backend import Backend, Batch, Job
 from ringfence.store.journal.heartbeat import Heartbeat
 from ringfence.store.journal.values import Change
 from ringfence.store.waits import impatient, may_pass
 
-RETRY_SECONDS = 20.0
-DOUBT_SECONDS = 2.0  # for an error that does not look as if it will pass
 IDLE_SECONDS = 0.25
 CLOSE_SECONDS = 1.0
 
@@ -30,6 +27,7 @@ class Committer:
         self.heartbeat = Heartbeat(backend)
         lock = threading.Lock()
         self._work, self._quiet = threading.Condition(lock), threading.Condition(lock)
+        self._inline = threading.RLock()
         self._queue = FairQueue[Job]()
         self._busy: set[str] = set()
         self._threads = self._idle = 0
@@ -37,7 +35,8 @@ class Committer:
 
     def submit(self, job: Job) -> None:
         if not self._backend.threads:
-            self._commit([job])
+            with self._inline:  # The heartbeat must hear of commits in their order.
+                self._commit([job])
             return
         with self._work:
             if job.owner not in self._busy:
@@ -49,8 +48,12 @@ class Committer:
             self._work.notify()
         elif self._threads < self._backend.threads:
             thread = threading.Thread(target=self._run, name="ringfence-commit", daemon=True)
-            Context().run(thread.start)
-            self._threads += 1
+            try:
+                Context().run(thread.start)
+                self._threads += 1
+            except RuntimeError:
+                if not self._threads:  # Otherwise those that there are will do.
+                    raise
 
     def abandon(self, job: Job) -> None:
         """Its caller has gone. Withdraw it if it has not begun, unless it frees a lease."""
@@ -118,30 +121,30 @@ class Committer:
                 self._backend.commit(batch)
                 break
             except Exception as error:
-                passing = may_pass(error) or not self._backend.keeps_entries
-                if len(jobs) > 1 and not (passing or batch.tries):
+                if len(jobs) > 1 and not (may_pass(error) or batch.tries):
                     for job in jobs:  # Nothing landed, and the fault may be one job's own.
                         self._commit([job])
                     return
-                patience = RETRY_SECONDS if passing else DOUBT_SECONDS
-                late = self._closing or monotonic() - asked > patience
-                if late or not isinstance(error, StoreError):
+                if self._closing or monotonic() - asked >= self._backend.patience(error):
                     for job in jobs:
                         job.error = copy.copy(error) if len(jobs) > 1 else error
                     break
             sleep(min(0.01 * 2**batch.tries, 0.25))
             batch.tries += 1
         for job in jobs:
-            self._settle(job, sent)
+            try:
+                self._settle(job, sent)
+            except RuntimeError as error:  # No thread for the heartbeat, so the lease will lapse.
+                job.error = error
 
     def _settle(self, job: Job, sent: float) -> None:
         """Tell the heartbeat what the job did to each lease."""
         for change in job.changes:
             lease = change.lease
             if lease:
-                lease.leaving = False
                 if (change.release or change.delete) and not job.error:
                     lease.drop()
+                lease.leaving = False
             if job.error is None:
                 row = job.rows[change.key]
                 if lease and row:

@@ -43,13 +43,14 @@ class Heartbeat:
             return
         lease.until = sent + lease.seconds
         if taken:
-            self._held[lease.key], lease.renew_at = lease, sent + lease.seconds / 3
+            lease.renew_at = sent + lease.seconds / 3
             if not self._running:
                 thread = threading.Thread(target=self._run, name="ringfence-leases", daemon=True)
                 Context().run(thread.start)
                 self._running = True
             elif lease.renew_at < self._next:
                 self._wake.notify()
+            self._held[lease.key] = lease
 
     def look_at(self, owner: str) -> None:
         """Find out at once which of this owner's leases are gone."""
@@ -124,6 +125,6 @@ def _lose(lease: Lease) -> None:
 def _tell(callback: Callable[[], object] | None) -> None:
     try:
         if callback:
-            callback()
+            Context().run(callback)  # not in the request of whoever found out
     except Exception:
         log.exception("A lease's callback failed")

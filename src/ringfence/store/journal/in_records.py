@@ -10,11 +10,10 @@ from hashlib import sha256
 from math import inf
 from time import time
 
-from ringfence.errors import ConflictError
+from ringfence.errors import ConflictError, RingfenceError, StoreError
 from ringfence.store.base import Record, Store, Write
-from ringfence.store.journal.backend import Backend, Batch, Job
+from ringfence.store.journal.backend import DOUBT_SECONDS, RETRY_SECONDS, Backend, Batch, Job
 from ringfence.store.journal.values import Head, Key, Lease, Row
-from ringfence.store.waits import unavailable
 
 LEASE = "ringfence.lease"
 STAMPS = 4
@@ -36,8 +35,11 @@ class InRecords(Backend):
             job.context.run(self._commit, job, batch)  # The store may read the caller's request.
         except ConflictError as error:
             job.error = error
-        except OSError as error:
-            raise unavailable(f"The store failed: {error}. Check that it is reachable.") from error
+
+    def patience(self, error: Exception) -> float:
+        if isinstance(error, StoreError | OSError):
+            return RETRY_SECONDS
+        return 0 if isinstance(error, RingfenceError) else DOUBT_SECONDS  # perhaps its driver's
 
     def _commit(self, job: Job, batch: Batch) -> None:
         records = self._records(job)
