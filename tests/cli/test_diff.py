@@ -28,7 +28,7 @@ def test_an_edit_too_large_for_one_search_is_still_right(old, new):
 
 
 def test_a_large_edit_keeps_what_it_can_without_difflibs_slow_search(monkeypatch):
-    monkeypatch.setattr(diffs, "MAX_STEPS", 30)
+    monkeypatch.setattr(diffs, "MAX_STEPS", 12)
     monkeypatch.delattr(difflib.SequenceMatcher, "find_longest_match")
     blocks = Matcher("1,a,a2,b,b3,,", "1;a;a2;b;b3,,").get_matching_blocks()
     assert [(x, size) for x, _, size in blocks[:-1]] == [(0, 1), (2, 1), (4, 2), (7, 1), (9, 4)]

@@ -226,3 +226,11 @@ def test_what_is_written_reads_back_as_what_was_meant(old, new):
     text = decode(old.encode())
     meant = text.settled(new)
     assert decode(text.encode(meant)).plain == meant
+
+
+def test_symbols_do_not_swap_the_byte_order_of_unmarked_utf16():
+    text = (
+        'name,date,amount,note\n"87 ℃, 48 µm, 6 ㎡, № 84",2024-01-05,1200.50,'
+        '"we recieve it, café"\nZoë,2024-02-11,7.25,"two\nlines"\n'
+    )
+    assert decode(text.encode("utf-16-le")).plain == text

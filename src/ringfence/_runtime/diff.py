@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
 from itertools import pairwise, takewhile
 
-MAX_STEPS = 5_000_000
+MAX_STEPS = 2_000_000
 _Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
 
 
@@ -23,7 +23,7 @@ class Matcher(SequenceMatcher[str]):
     def get_matching_blocks(self) -> list[Match]:
         old, new = self.a, self.b
         blocks: list[Match] = []
-        for x, y, size in _shortest(old, new, MAX_STEPS // 10) or _in_parts(old, new):
+        for x, y, size in _shortest(old, new, MAX_STEPS // 4) or _in_parts(old, new):
             if blocks and x - blocks[-1].a == y - blocks[-1].b == blocks[-1].size:
                 x, y, before = blocks.pop()  # They touch.
                 size += before
@@ -34,6 +34,8 @@ class Matcher(SequenceMatcher[str]):
 
 def _shortest(old: Sequence[str], new: Sequence[str], steps: int) -> list[Match]:
     """Myers's method, whose time is the square of the edit's size. Out of steps, it finds none."""
+    if not (old and new):
+        return [Match(0, 0, 0)]
     steps += len(old) + len(new) + 1
     # For each diagonal (x - y): how far a path gets, and its equal runs.
     reach: dict[int, tuple[int, _Runs]] = {1: (0, (Match(0, 0, 0), None))}
