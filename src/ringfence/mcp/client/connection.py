@@ -115,7 +115,7 @@ class Connection:
             if until > perf_counter():
                 await asyncio.sleep(until - perf_counter())
             borrowed = None if self.server.private else self._through
-            link = await (borrowed or self)._open(caller)
+            link = await (borrowed or self).open(caller)
             try:
                 with link.use(caller):
                     return await send(link, await link.ready())
@@ -158,7 +158,7 @@ class Connection:
             link.close()
             await asyncio.wait([link.task])
 
-    async def _open(self, caller: Caller) -> Link:
+    async def open(self, caller: Caller) -> Link:
         server = self.server
         async with self._opening:
             if self._link is None or not self._link.alive:

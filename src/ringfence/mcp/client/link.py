@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
-from functools import cached_property
 from importlib.metadata import version
 from math import inf
 from time import perf_counter
@@ -42,13 +41,14 @@ class Endpoint:
     timeout: float
     has_pages: bool
 
-    @cached_property
-    def tls(self) -> ssl.SSLContext:
-        return httpx2.create_ssl_context()  # It takes 20 ms, which is too long for each owner.
+    def __post_init__(self) -> None:
+        self.client_info = types.Implementation(name="ringfence", version=version("ringfence"))
+        self._tls: ssl.SSLContext | None = None
 
-    @cached_property
-    def client_info(self) -> types.Implementation:
-        return types.Implementation(name="ringfence", version=version("ringfence"))
+    def tls(self) -> ssl.SSLContext:
+        """Made once: it takes 20 ms, which is too long for each owner."""
+        self._tls = self._tls or httpx2.create_ssl_context()
+        return self._tls
 
 
 class Link:
@@ -146,7 +146,7 @@ class Link:
         if server.config.command:
             transport = on_stdio(server.config)
         else:
-            transport = on_http(server.config, auth, server.tls, server.timeout, sse=sse)
+            transport = on_http(server.config, auth, server.tls(), server.timeout, sse=sse)
         sink, source = anyio.create_memory_object_stream[Any]()
         async with sink, source, transport as (read, write), anyio.create_task_group() as tg:
             tg.start_soon(self._relay, read, sink)
