@@ -24,6 +24,12 @@ def run_suite(session: nox.Session) -> None:
     session.run(*BEHAVE)
 
 
+def install_for_tests(session: nox.Session, *pins: str) -> None:
+    session.install("-e", EVERYTHING, *pins, *group("test"))
+    # It asks for an older redis than Celery allows, and works on the newer one.
+    session.install("--no-deps", "arq")
+
+
 def group(*names: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, *names)
 
@@ -54,16 +60,17 @@ def security(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The pytest suite, in parallel and in random order."""
-    session.install("-e", EVERYTHING, *group("test"))
+    install_for_tests(session)
     for old in Path().glob(".coverage*"):
         old.unlink()
-    session.run("coverage", "run", "-m", "pytest", "-n", WORKERS, *session.posargs)
+    pytest = ("pytest", "-n", WORKERS, "--ringfence-no-pollution")
+    session.run("coverage", "run", "-m", *pytest, *session.posargs)
 
 
 @nox.session
 def features(session: nox.Session) -> None:
     """The Behave features."""
-    session.install("-e", EVERYTHING, *group("test"))
+    install_for_tests(session)
     session.run("coverage", "run", "-m", *BEHAVE)
 
 
@@ -90,7 +97,7 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def conformance(session: nox.Session) -> None:
-    """The official MCP conformance suite, against `ringfence serve mcp`. It needs Node 22."""
+    """The official MCP conformance suite, against our server and client. It needs Node 22."""
     session.install("-e", ".[mcp]", "pytest")
     path = os.environ["PATH"]
     if shutil.which("micromamba"):
@@ -105,7 +112,7 @@ def conformance(session: nox.Session) -> None:
 @nox.session(default=False, python=["3.11", "3.12", "3.13", "3.14"])
 def pythons(session: nox.Session) -> None:
     """The whole suite on each supported Python."""
-    session.install("-e", EVERYTHING, *group("test"))
+    install_for_tests(session)
     run_suite(session)
 
 
@@ -131,7 +138,7 @@ def lowest(session: nox.Session) -> None:
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *chain(*extras)]
     pins = [requirement.replace(">=", "==") for requirement in declared]
-    session.install("-e", EVERYTHING, *pins, *group("test"))
+    install_for_tests(session, *pins)
     run_suite(session)
 
 

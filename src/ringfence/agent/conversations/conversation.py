@@ -112,7 +112,7 @@ class Conversation:
                     raise busy()
                 lease = journals(store).lease(key := Key(owner, HEAD, self.id), LEASE_SECONDS)
                 change = Change(
-                    key=key, lease=lease, take=True, release=True, writes=stored.deletion()
+                    key=key, lease=lease, take=True, delete=True, writes=stored.deletion()
                 )
                 try:
                     journals(store).commit_sync(change)

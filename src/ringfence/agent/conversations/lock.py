@@ -106,6 +106,7 @@ class Hold(Journal):
     async def _commit(self) -> None:
         kept, ctx, going = self._kept, self._ctx, self._state.ended is None
         document, model = (inner.last_value(ctx, var) for var in (active_document, active_model))
+        inner.current.set(ctx)  # So that the store refuses it if the owner was erased since.
         messages = self._state.lasting()
         value = replace(self._start, messages=messages, document=document, model=model)
         holder = LEASED if going and self._lease else None
