@@ -77,7 +77,8 @@ async def measure(folder):
             base, durable = bare(folder / "bare.db"), ours(runs, agent)
             turns = ((base, False), (durable, False), (durable, True))
             rounds = [[await cpu(*turn) for turn in turns] for _ in range(ROUNDS)]
-    figures = dict(zip(("bare", "one_by_one", "at_once"), map(median, zip(*rounds, strict=True)), strict=True))
+    names = ("bare", "one_by_one", "at_once")
+    figures = {name: median(each[n] for each in rounds) for n, name in enumerate(names)}
     return figures | {"bytes": (folder / "runs.db").stat().st_size / (2 * ROUNDS * BATCH)}
 
 

@@ -43,7 +43,7 @@ class Scope(Journal):
         self._path = path
         self._ctx: RequestContext | None = None
         self._subs: dict[int, Scope] = {}
-        self._wanted: Callable[[], bool] = lambda: True
+        self.wanted: Callable[[], bool] = lambda: True
         self.hooked = True
 
     @property
@@ -66,7 +66,7 @@ class Scope(Journal):
             raise model_refused()
         found = {self._name: inner.snapshot(ctx) | {"runs": dict(inner.meter(ctx).run_counts)}}
         for sub in self._subs.values():
-            if sub._wanted():
+            if sub.wanted():
                 found |= sub.contexts()
         return found
 
@@ -77,11 +77,11 @@ class Scope(Journal):
 
     def add(self, entry: Entry) -> None:
         # The attempt writes these two itself, once the hooks and the sibling calls are done.
-        if not isinstance(entry, Ended | ApprovalAsked) and self._wanted():
+        if not isinstance(entry, Ended | ApprovalAsked) and self.wanted():
             self._pen.write(entry, self._path)
 
     async def save(self) -> None:
-        if not self._wanted():
+        if not self.wanted():
             raise Paused
         # With no hook to act on it, the last reply can share the commit that ends the run.
         if self.hooked or self._state.ended is None:
@@ -99,8 +99,8 @@ class Scope(Journal):
         state = step.sub = step.sub or State()
         sub = Scope(self._pen, state, self.key(index), self._before, (*self._path, index))
         # A sub-agent that outlives its call, having ignored a cancellation, writes nothing more.
-        sub._wanted = lambda: (
-            self._state.steps is steps and not step.result and step.sub is state and self._wanted()
+        sub.wanted = lambda: (
+            self._state.steps is steps and not step.result and step.sub is state and self.wanted()
         )
         self._subs[index] = sub
         return sub

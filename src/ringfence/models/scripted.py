@@ -150,7 +150,7 @@ class ScriptedModel:
 
 def expect(model: object, watch: Watch) -> None:
     """If this is a strict script, have the watch insist on all of its steps."""
-    if isinstance(model, ScriptedModel) and (steps := model._wanted) is not None:
+    if isinstance(model, ScriptedModel) and (steps := model._wanted) is not None:  # noqa: SLF001
         watch.expect(model, steps)
 
 

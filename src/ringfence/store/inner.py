@@ -17,13 +17,13 @@ from ringfence._runtime.forks import PerProcess
 from ringfence.errors import LimitError, UsageError
 from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
 from ringfence.store.erasure import Erased
+from ringfence.store.heads import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.journal.backend import Backend, Job
 from ringfence.store.journal.committer import Committer
 from ringfence.store.journal.in_memory import InMemory
 from ringfence.store.journal.in_postgres import InPostgres
 from ringfence.store.journal.in_records import InRecords
 from ringfence.store.journal.in_sql import InSql
-from ringfence.store.journal.values import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.memory import MemoryStore
 from ringfence.store.sql import SqlStore
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ringfence.store.base import P, Record, Store, T, Write, conflict, copy_json
 from ringfence.store.erasure import Erased, exported, owner_mark, work_began
-from ringfence.store.journal.rows import Rows
+from ringfence.store.memory_rows import Rows
 
 
 class MemoryStore(Store):

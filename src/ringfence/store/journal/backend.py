@@ -13,7 +13,7 @@ from typing import Any
 from ringfence.errors import StoreError
 from ringfence.store.base import Write
 from ringfence.store.erasure import Erased, work_began
-from ringfence.store.journal.values import Change, Head, Key, Lease, Row, changed
+from ringfence.store.heads import Change, Head, Key, Lease, Row, changed
 from ringfence.store.waits import may_pass
 
 RETRY_SECONDS = 20.0

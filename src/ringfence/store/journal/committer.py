@@ -10,9 +10,9 @@ from time import monotonic, sleep
 
 from ringfence._runtime.fair import FairQueue
 from ringfence._runtime.loops import call_in
+from ringfence.store.heads import Change
 from ringfence.store.journal.backend import Backend, Batch, Job
 from ringfence.store.journal.heartbeat import Heartbeat
-from ringfence.store.journal.values import Change
 from ringfence.store.waits import impatient, may_pass
 
 IDLE_SECONDS = 0.25

@@ -9,8 +9,8 @@ from contextvars import Context
 from math import inf
 from time import monotonic
 
+from ringfence.store.heads import Key, Lease
 from ringfence.store.journal.backend import Backend
-from ringfence.store.journal.values import Key, Lease
 from ringfence.store.waits import impatient
 
 log = logging.getLogger("ringfence")

@@ -10,8 +10,8 @@ from time import monotonic
 
 from ringfence.errors import ConflictError
 from ringfence.store.erasure import Erased
+from ringfence.store.heads import Head, Key, Lease
 from ringfence.store.journal.backend import Backend, Batch
-from ringfence.store.journal.values import Head, Key, Lease
 from ringfence.store.memory import MemoryStore
 
 

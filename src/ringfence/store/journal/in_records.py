@@ -12,8 +12,8 @@ from time import time
 
 from ringfence.errors import ConflictError, RingfenceError, StoreError
 from ringfence.store.base import Record, Store, Write
+from ringfence.store.heads import Head, Key, Lease, Row
 from ringfence.store.journal.backend import DOUBT_SECONDS, RETRY_SECONDS, Backend, Batch, Job
-from ringfence.store.journal.values import Head, Key, Lease, Row
 
 LEASE = "ringfence.lease"
 STAMPS = 4

@@ -13,8 +13,8 @@ from typing import Any
 from ringfence.errors import ConflictError
 from ringfence.store.base import decode, encode
 from ringfence.store.erasure import Erased
+from ringfence.store.heads import Head, Key, Lease, Row, compact
 from ringfence.store.journal.backend import Backend, Batch, Job
-from ringfence.store.journal.values import Head, Key, Lease, Row, compact
 from ringfence.store.sql import SqlStore, in_lock_order, slots
 
 VALUES = 900  # in one statement; older SQLite takes 999

@@ -69,7 +69,7 @@ class OpenContexts:
         yield
         if self._still_open().keys() - of_fixtures.keys():
             # A fixture may yet close it. After this phase, pytest could report only an error.
-            item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+            item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]  # noqa: SLF001
             self._judge()
 
     @pytest.hookimpl(wrapper=True)
@@ -110,7 +110,7 @@ def _caller() -> tuple[str, bool]:
     """The nearest line of the user's code, or else of ours, and whether the user made the call."""
     frames = [
         (frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{line}")
-        for frame, line in walk_stack(sys._getframe(1))
+        for frame, line in walk_stack(sys._getframe(1))  # noqa: SLF001
         if frame.f_globals is not globals()
     ]
     maker = next((name for name, _ in frames if not name.startswith("ringfence.context.")), "")

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from math import inf
 from typing import Any
 
-from ringfence.store.journal.values import Key, Row
+from ringfence.store.heads import Key, Row
 
 
 class Rows:
