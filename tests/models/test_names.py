@@ -7,8 +7,9 @@ import pytest
 
 from ringfence.errors import UsageError
 from ringfence.models import AnthropicModel, OpenAIModel, names
+from ringfence.models.endpoint import overlaid
 from ringfence.models.names import ModelNames, check_name
-from tests.models.asking import ask
+from tests.models.asking import ask, written
 from tests.models.server import FakeServer, Turn
 
 PROVIDERS = ("openai", "anthropic", "ollama", "openrouter")
@@ -52,10 +53,12 @@ async def test_an_environment_key_goes_only_to_the_environments_endpoint(server,
     assert list(map(key_of, server.requests)) == ["operator", "operator", "ada", ""]
 
 
-@pytest.mark.parametrize("provider", ["openai", "anthropic", "openrouter"])
+@pytest.mark.parametrize(
+    "provider", ["openai", "anthropic", "openrouter", "gemini", "mistral", "azure"]
+)
 def test_a_missing_key_names_its_variable(provider):
     check_name(f"{provider}:m")
-    with pytest.raises(UsageError, match=f"Set {provider.upper()}_API_KEY"):
+    with pytest.raises(UsageError, match=f"Set {provider.upper()}_(OPENAI_)?API_KEY"):
         ModelNames().get(f"{provider}:m")
 
 
@@ -108,3 +111,25 @@ def test_racing_threads_get_one_model(monkeypatch):
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(ModelNames().get, ["ollama:m"] * 2)
     assert first is second
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "url"),
+    [
+        ("gemini", {"GOOGLE_API_KEY": "k"}, "generativelanguage.googleapis.com/v1beta/openai"),
+        ("mistral", {"MISTRAL_API_KEY": "k"}, "api.mistral.ai/v1"),
+        ("azure", {"AZURE_OPENAI_ENDPOINT": "https://a.test/"}, "a.test/openai/v1"),
+        (
+            "azure",
+            {"AZURE_OPENAI_ENDPOINT": "https://a.test/openai/deployments/m?api-version=1"},
+            "a.test/openai/v1",
+        ),
+    ],
+)
+def test_the_other_vendors_usual_variables(monkeypatch, name, variables, url):
+    for variable, value in (variables | {"AZURE_OPENAI_API_KEY": "k"}).items():
+        monkeypatch.setenv(variable, value)
+    post = written(model := ModelNames().get(f"{name}:m"))
+    assert (post.url, model.provider) == (f"https://{url}/chat/completions", name)
+    assert post.headers["authorization"] == "Bearer k"
+    assert "k" not in overlaid(post.headers, {"Authorization": "ada"}).values()

@@ -235,3 +235,31 @@ def test_a_private_authority_is_trusted_only_when_named(private, tmp_path, monke
     monkeypatch.setenv(name, str(tmp_path / "ca.pem"))
     assert asyncio.run(ask(private.model())).message.content == "Hello"
     assert private.all_closed()
+
+
+FORKING = """
+import gc, os, sys
+from ringfence import Agent
+from ringfence.models import OpenAIModel
+
+agent = Agent(model=OpenAIModel("m", base_url=sys.argv[1], max_retries=0, idle_timeout=20))
+assert agent.run_sync("before").output == "before"
+for child in ("asks", "drops", "exits"):
+    if not os.fork():
+        if child == "asks":
+            assert agent.run_sync(child).output == child
+        if child != "exits":
+            del agent
+            gc.collect()
+        sys.exit()
+    assert os.wait()[1] == 0
+    assert agent.run_sync("after").output == "after"
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="There is no fork.")
+def test_sync_runs_share_a_connection_which_a_forked_child_leaves_alone(server):
+    server.play(echo)
+    done = subprocess.run([sys.executable, "-c", FORKING, server.url], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert [request.connection for request in server.requests] == [1, 2, 1, 1, 1]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from ringfence.errors import ModelError
 from ringfence.models.formats.frames import EventParser
 from tests.models.asking import Watcher, add, ask
-from tests.models.server import FakeServer, Raw, Turn, sse
+from tests.models.server import FakeServer, Raw, Turn, framed
 
-quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 TURN = Turn("Z\u00fcrich \U0001f642\u2028\r\ndata: x", [("add", {"a": "\u00e9"})], "hm\u2026")
 
 
@@ -55,12 +55,14 @@ def played(server, wire, step, watcher=None):
     return asyncio.run(ask(server.model(wire, max_retries=0), tools=(add,), emit=watcher))
 
 
-@pytest.mark.parametrize("wire", ["openai", "anthropic"])
+@pytest.mark.parametrize("wire", ["openai", "responses", "anthropic", "ollama"])
 class TestOverHttp:
     @quick
     @given(places=st.lists(st.integers(0, 5000), max_size=8), end=st.sampled_from([b"\n", b"\r\n"]))
     def test_a_stream_cut_anywhere_gives_the_same_reply(self, shared, wire, places, end):
-        data = sse(TURN.events(wire)).replace(b"\n\n", b"\n\n: ping\n\n").replace(b"\n", end)
+        data = (
+            framed(wire, TURN.events(wire)).replace(b"\n\n", b"\n\n: ping\n\n").replace(b"\n", end)
+        )
         parts = [x for part in cut(data, places) for x in (part, lambda: asyncio.sleep(0.001))]
         watcher = Watcher()
         assert played(shared, wire, Raw(parts), watcher) == played(shared, wire, TURN)
@@ -69,7 +71,7 @@ class TestOverHttp:
     @quick
     @given(place=st.integers(0, 5000), end=st.sampled_from(["whole", "close"]))
     def test_a_stream_that_ends_anywhere_is_whole_or_an_error(self, shared, wire, place, end):
-        data = sse(TURN.events(wire))
+        data = framed(wire, TURN.events(wire))
         data = data[: place % len(data)]
         try:
             reply = played(shared, wire, Raw(data, end=end))
@@ -78,7 +80,7 @@ class TestOverHttp:
         else:
             assert reply.message == played(shared, wire, TURN).message
 
-    @settings(quick, max_examples=250)
+    @settings(quick, max_examples=120)
     @given(data=st.data())
     def test_any_value_anywhere_gives_a_sound_reply_or_our_error(self, shared, wire, data):
         events = json.loads(json.dumps(TURN.events(wire)))
@@ -87,7 +89,7 @@ class TestOverHttp:
         holder[key] = data.draw(st.sampled_from(odd))
         watcher = Watcher()
         try:
-            reply = played(shared, wire, Raw(sse(events)), watcher)
+            reply = played(shared, wire, Raw(framed(wire, events)), watcher)
         except ModelError:
             return
         message = reply.message
@@ -102,6 +104,6 @@ class TestOverHttp:
 def slots(value):
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
-            if key not in ("object", "created", "model"):
+            if key not in ("object", "created", "model", "sequence_number", "logprobs", "item_id"):
                 yield value, key
                 yield from slots(value[key])

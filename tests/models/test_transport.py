@@ -315,6 +315,7 @@ def test_a_bad_option_fails_at_once_and_is_not_quoted(options):
         {"temperature": float("nan")},
         {"temperature": "0"},
         {"max_tokens": 0},
+        {"reasoning": "max"},
         {"tool_choice": {"type": "auto"}},
         {"extra_body": "secret"},
         {"extra_headers": [("a", "secret")]},
@@ -350,3 +351,11 @@ async def test_a_requests_own_key_replaces_both_forms_of_ours(server, name):
     first, second = (request.headers for request in server.requests)
     assert (first[name.lower()], KEY in str(first)) == ("ada", False)
     assert (second["x-api-key"], second["authorization"]) == (KEY, f"Bearer {KEY}")
+
+
+async def test_a_models_settings_are_its_own(server):
+    settings = ModelSettings(extra_body={"metadata": {"user": "nobody"}})
+    model = server.model(settings=settings)
+    settings.extra_body["metadata"]["user"] = "ada"
+    await ask(model)
+    assert server.requests[0].json["metadata"] == {"user": "nobody"}

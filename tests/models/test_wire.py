@@ -1,8 +1,7 @@
-"""Requests in both formats, with the vendors' own SDKs as the judges."""
+"""Requests in Chat Completions and Messages, with the vendors' own SDKs as the judges."""
 
 import json
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
@@ -10,14 +9,12 @@ from types import MappingProxyType, SimpleNamespace
 import anthropic
 import openai
 import pytest
-from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
-from pydantic import TypeAdapter
 
 from ringfence.errors import UsageError
 from ringfence.models import Image, Message, ModelSettings, ToolCall
 from tests.models.asking import PROMPT, Watcher, add, ask, note, written
 from tests.models.server import KEY, Raw, Turn
+from tests.models.vendors import judged
 
 PICTURES = (Image.load(b"\x89PNG...."), Image("https://pictures.test/cat.png"))
 ODD_CALLS = (
@@ -41,27 +38,12 @@ ROUGH = (
 )
 
 
-@pytest.fixture(scope="module")
-def judge():
-    types = {"openai": CompletionCreateParamsStreaming, "anthropic": MessageCreateParamsStreaming}
-    adapters = {wire: TypeAdapter(kind) for wire, kind in types.items()}
-
-    def drain(value):  # The SDKs' lists are Iterables, which pydantic checks only as they are read.
-        if isinstance(value, dict):
-            return {key: drain(item) for key, item in value.items()}
-        return [*map(drain, value)] if isinstance(value, list | Iterator) else value
-
-    def judged(wire, request):
-        body = json.loads(request.body.decode(), parse_constant=pytest.fail)
-        # Equal, so there is no field that the SDK does not know and would have dropped.
-        assert drain(adapters[wire].validate_python(body)) == body
-        return body
-
-    return judged
+def judge(wire, request):
+    return judged(wire, json.loads(request.body.decode(), parse_constant=pytest.fail))
 
 
 @pytest.mark.parametrize("choice", [None, "auto", "none", "required", "add"])
-async def test_a_rough_history_makes_a_valid_request(server, wire, judge, choice):
+async def test_a_rough_history_makes_a_valid_request(server, wire, choice):
     settings = ModelSettings(tool_choice=choice, max_tokens=50)
     await ask(server.model(wire), *ROUGH, instructions="Be", tools=(add, note), settings=settings)
     messages = judge(wire, server.requests[0])["messages"]
@@ -101,7 +83,8 @@ async def our_reading(server, wire, case):
     if case == "made up":
         server.play(Turn(text, calls, "Let me see"))
     else:
-        server.play(Raw((Path(__file__).parent / f"recorded/{wire}-{case}.sse").read_bytes()))
+        [path] = Path(__file__).parent.glob(f"recorded/{wire}-{case}.*")
+        server.play(Raw(path.read_bytes()))
     watcher = Watcher()
     reply = await ask(server.model(wire), tools=(add,), emit=watcher)
     assert (reply.message.content, watcher.shown(), reply.truncated) == (text, text, cut)
@@ -131,7 +114,7 @@ async def test_openais_parser_agrees(server, case):
 
 
 @pytest.mark.parametrize("case", STREAMS)
-async def test_anthropics_parser_agrees(server, judge, case):
+async def test_anthropics_parser_agrees(server, case):
     ours = await our_reading(server, "anthropic", case)
     async with (
         anthropic.AsyncAnthropic(base_url=server.url, api_key=KEY) as client,
@@ -209,7 +192,7 @@ async def test_a_value_that_is_not_json_fails_before_anything_is_sent(server, wi
         ("api.openai.com", {"max_completion_tokens", "tool_choice", "tools"}),
     ],
 )
-def test_openais_own_servers_get_their_own_fields(server, judge, host, fields):
+def test_openais_own_servers_get_their_own_fields(server, host, fields):
     settings = ModelSettings(max_tokens=5, tool_choice="none")
     post = written(server.model(base_url=f"https://{host}/v1"), tools=(add,), settings=settings)
     usual = {"model", "messages", "stream", "stream_options"}

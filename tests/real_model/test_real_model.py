@@ -1,16 +1,24 @@
 import json
 import os
 import subprocess
+from functools import partial
 
 import pytest
 
 from ringfence import Agent
-from ringfence.models import AnthropicModel, ModelSettings, OpenAIModel
+from ringfence.errors import ModelError
+from ringfence.models import AnthropicModel, File, ModelSettings, OllamaModel, OpenAIModel
 from tests.cli.harness import COMMAND
 
 # The first test may have to download the model.
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 
+WIRES = {
+    "ollama": OllamaModel,
+    "chat": OpenAIModel,
+    "responses": partial(OpenAIModel, api="responses"),
+    "messages": AnthropicModel,
+}
 NOTES = {
     "budget.md": b"# Budget\n\nThe review is on Monday.\nBring the figures.\n",
     "café menu.md": "# Café\r\n\r\nWe are closed on Monday.\r\nSoup is 4 €.\r\n".encode("cp1252"),
@@ -39,7 +47,24 @@ def test_four_files_at_once_each_get_their_own_edit(real_model, tmp_path):
     assert done.returncode == 0
 
 
-@pytest.mark.parametrize("wire", [OpenAIModel, AnthropicModel])
+def address(host):
+    return f"{host if '://' in host else f'http://{host}'}".rstrip("/")
+
+
+async def test_a_file_longer_than_the_default_context_is_read_whole_or_refused(real_model):
+    name, host = real_model
+    rows = "".join(f"Row {number} of the list is fine.\n" for number in range(450))
+    prompt = ["Name the first row's number.", File.load(rows.encode(), "list.md")]
+    options = {"base_url": address(host), "settings": ModelSettings(max_tokens=1)}
+    async with OllamaModel(name, context=4096, **options) as model:
+        with pytest.raises(ModelError, match="context") as caught:
+            await Agent(model=model).run(prompt)
+    assert caught.value.result.problem.code == "too_long"
+    async with OllamaModel(name, idle_timeout=1500, **options) as model:
+        assert (await Agent(model=model).run(prompt)).usage.input_tokens > 4096
+
+
+@pytest.mark.parametrize("wire", WIRES)
 async def test_a_tool_using_run_streams(real_model, wire):
     name, host = real_model
     asked = []
@@ -49,9 +74,9 @@ async def test_a_tool_using_run_streams(real_model, wire):
         asked.append(city)
         return f"It is 17 degrees in {city}."
 
-    url = f"{host if '://' in host else f'http://{host}'}".rstrip("/")
+    url = address(host) + ("" if wire == "ollama" else "/v1")
     settings = ModelSettings(temperature=0, max_tokens=1000)
-    async with wire(name, base_url=f"{url}/v1", api_key="", settings=settings) as model:
+    async with WIRES[wire](name, base_url=url, api_key="", settings=settings) as model:
         tools = [get_temperature]
         agent = Agent("You are a helpful assistant.", tools=tools, model=model, max_turns=3)
         events = [event async for event in agent.stream("What is the temperature in Oslo?")]

@@ -97,7 +97,9 @@ class File:
 def _text(data: bytes) -> str | None:
     import chardet
 
-    encoding = chardet.detect(data)["encoding"]
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True)
+    encoding = found["encoding"]
     try:
         return data.decode(encoding) if encoding else None
     except UnicodeError:

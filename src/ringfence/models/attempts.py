@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ringfence._messages import Message, Model, ModelReply
@@ -47,7 +48,7 @@ class Attempts:
         self, write: Callable[[Turn, dict[str, str]], Post], headers: dict[str, str], retries: int
     ) -> ModelReply:
         self._post = write(self.turn, headers)
-        before = self._acquire if self._limit else None
+        before = None if self._limit is None else self._acquire
         while True:
             try:
                 return await self._gate.send(self._try, retries, self.turn.request.deadline, before)
@@ -62,7 +63,7 @@ class Attempts:
                     raise
 
     async def _acquire(self) -> None:
-        assert self._limit  # noqa: S101
+        assert self._limit is not None  # noqa: S101
         request = self.turn.request
         tokens = expected(request, self.turn.settings)
         self._ticket = await self._limit.acquire(tokens.input + tokens.output, request.deadline)
@@ -79,29 +80,32 @@ class Attempts:
             if reader.progress or (exchange.begun and failure.code == "refused"):
                 withheld = failure.code in ("refused", "too_long")
                 message = Message("assistant") if withheld else reader.so_far()
-                used = self._charge(message, reader.guess(), cut=True)
+                used = self._cut_off(message, reader.guess())
             await self._settle(used)
             raise
         except BaseException:
             if exchange.begun:  # The limit keeps its estimate, since nothing may be awaited here.
-                self._charge(reader.so_far(), reader.guess(), cut=True)
+                self._cut_off(reader.so_far(), reader.guess())
             raise
         tokens = reader.tokens
-        if not (tokens.input or tokens.output or tokens.cost is not None):
-            tokens = reader.guess()
-            if not exchange.broken:  # It never counts, which must not make it free.
-                tokens = Tokens(cost=self._tariff.cost(tokens))
-        await self._settle(self._charge(message, tokens, cut=reader.cut, id=reader.id) or None)
-        assert self.spent  # noqa: S101
+        counted = tokens.input or tokens.output or tokens.cost is not None
+        reply = self._reply(message, tokens if counted else reader.guess(), reader.cut, reader.id)
+        used = reply.input_tokens + reply.output_tokens
+        if not (counted or exchange.broken):  # It never counts, which must not make it free.
+            reply = replace(reply, input_tokens=0, output_tokens=0)
+        self.spent = added(reply, self.spent)
+        await self._settle(used)
         return self.spent
 
-    def _charge(self, message: Message, used: Tokens, *, cut: bool, id: object = None) -> int:
+    def _reply(self, message: Message, used: Tokens, cut: bool, id: object = None) -> ModelReply:
         cost = self._tariff.cost(used)
         counts = used.input, used.output, used.cached
-        reply = ModelReply(message, *counts, cut, self._model, cost, str(id or ""))
-        self.spent = added(reply, self.spent)
+        return ModelReply(message, *counts, cut, self._model, cost, str(id or ""))
+
+    def _cut_off(self, message: Message, used: Tokens) -> int:
+        self.spent = added(self._reply(message, used, cut=True), self.spent)
         return used.input + used.output
 
-    async def _settle(self, tokens: int | None) -> None:
-        if self._limit and tokens is not None:
+    async def _settle(self, tokens: int) -> None:
+        if self._limit is not None:
             await self._limit.settle(self._ticket, tokens)

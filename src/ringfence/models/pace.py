@@ -42,7 +42,7 @@ class Pace:
 
     def start(self, now: float) -> Start:
         if now - self._refused > MEMORY:
-            self.width, self._gap, self._probe = inf, 0.0, 0.0
+            self.width, self._gap, self._probe, self._proven = inf, 0.0, 0.0, 0
         start = Start(now, len(self._flying) + 1)
         self._flying[start] = None
         if start.level > self.width:

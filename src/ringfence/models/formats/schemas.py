@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -39,7 +39,7 @@ def for_ollama(schema: Any) -> Schema:
         node["enum"] = [node.pop("const")]
     if "oneOf" in node:
         node["anyOf"] = node.pop("oneOf")
-    for branch in node.pop("allOf", ()):
+    for branch in _listed(node.pop("allOf", ())):
         node = {**branch, **node}
     return node
 
@@ -70,6 +70,10 @@ def _each(schema: Mapping[str, Any], change: Callable[[Any], Any]) -> Schema:
     return node
 
 
+def _listed(value: object) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()
+
+
 def _with_items(schema: Any) -> Any:
     """OpenAI refuses an array with no `items`, which is how pydantic writes a tuple."""
     if not isinstance(schema, Mapping):
@@ -77,13 +81,14 @@ def _with_items(schema: Any) -> Any:
     node = _each(schema, _with_items)
     kind = node.get("type")
     if "array" in (kind if isinstance(kind, list) else [kind]) and not node.get("items"):
-        kinds = list({dump(item): item for item in node.get("prefixItems", ())}.values())
+        kinds = list({dump(item): item for item in _listed(node.get("prefixItems"))}.values())
         node["items"] = {"anyOf": kinds} if len(kinds) > 1 else kinds[0] if kinds else {}
     return node
 
 
 def _inlined(root: Mapping[str, Any]) -> Schema:
     """Each definition where it is used. One that holds itself, or is too large, stays a `$ref`."""
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     kept: list[str] = []
     nodes: Iterator[int] = count()
 
@@ -93,14 +98,14 @@ def _inlined(root: Mapping[str, Any]) -> Schema:
         number = next(nodes)
         if isinstance(ref := node.get("$ref"), str):
             group, _, name = ref.removeprefix("#/").partition("/")
-            found = root.get(group, {}).get(name) if group in ("$defs", "definitions") else None
+            known = definitions.get(group)
+            found = known.get(name) if isinstance(known, Mapping) else None
             if isinstance(found, Mapping) and ref not in trail and number < _MOST_NODES:
-                rest = {key: value for key, value in node.items() if key != "$ref" and value != {}}
+                rest = {key: value for key, value in node.items() if key != "$ref"}
                 return expand({**found, **rest}, (*trail, ref))
             kept.append(ref)
         return _each(node, lambda inner: expand(inner, trail))
 
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     whole: Schema = expand({k: v for k, v in root.items() if k not in definitions}, ())
     return whole | definitions if kept else whole
 
@@ -110,11 +115,12 @@ def _strict(schema: Any, depth: int) -> Schema:
         raise _Unfit
     kept = {"anyOf" if key == "oneOf" else key: value for key, value in schema.items()}
     kind = kept.get("type")
+    fields = kept.get("properties") if isinstance(kept.get("properties"), Mapping) else None
     if (
         kept.keys() & {"$ref", "allOf", "prefixItems"}
         or not kept.keys() & {"type", "anyOf", "enum", "const"}
         or (kind == "array" and "items" not in kept)
-        or (kind == "object" and (kept.get("additionalProperties") or not kept.get("properties")))
+        or (kind == "object" and (kept.get("additionalProperties") or not fields))
     ):
         raise _Unfit
     kept = {k: v for k, v in kept.items() if k in _STRICT_KEYS or (k == "format" and v in _FORMATS)}
