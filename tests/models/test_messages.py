@@ -51,7 +51,7 @@ def test_only_the_users_own_message_is_a_prompt():
     assert [message.is_prompt for message in said] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_text_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = "a,b\n" * 60_000 + "Le café est déjà prêt, à côté de la fenêtre.\n"
     (path := tmp_path / "menu.csv").write_bytes(text.encode(encoding))
@@ -62,6 +62,8 @@ def test_what_is_not_a_file_is_refused():
     for data, name, said in ((b"", "a", "empty"), (b"<html>", "a.pdf", "not a PDF")):
         with pytest.raises(UsageError, match=said):
             File.load(data, name)
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        File.load("Le café est prêt.".encode("cp1252"))
     for given, said in ((("a.pdf",), "File.load"), ((PDF.url, 1), "name")):
         with pytest.raises(UsageError, match=said):
             File(*given)

@@ -12,6 +12,7 @@ from ringfence.models import Image, Message, ModelSettings
 from tests.models import vendors
 from tests.models.asking import PROMPT, add, ask
 from tests.models.server import Raw, Turn, chunk, error, sse
+from tests.models.test_wire import STREAMS, our_reading
 
 LONG = Message("user", "A line of the file.\n" * 1150)
 
@@ -147,3 +148,8 @@ async def test_an_error_in_the_stream_has_its_status(server):
     with pytest.raises(ModelError) as caught:
         await ask(server.model("ollama", context=9))
     assert (caught.value.status, caught.value.code) == (400, "too_long")
+
+
+@pytest.mark.parametrize("case", STREAMS)
+async def test_a_real_servers_streams_are_read(server, case):
+    assert (await our_reading(server, "ollama", case)).output_tokens > 0

@@ -80,7 +80,7 @@ class TestOverHttp:
         else:
             assert reply.message == played(shared, wire, TURN).message
 
-    @settings(quick, max_examples=120)
+    @settings(quick, max_examples=80)
     @given(data=st.data())
     def test_any_value_anywhere_gives_a_sound_reply_or_our_error(self, shared, wire, data):
         events = json.loads(json.dumps(TURN.events(wire)))

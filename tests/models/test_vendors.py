@@ -317,3 +317,17 @@ def test_the_models_that_we_name_are_current():
     current = {name for name in typing.get_args(ChatModel) if f'"{name}"' not in retiring}
     assert names
     assert names - current - set(typing.get_args(typing.get_args(Model)[0])) == set()
+
+
+async def test_a_tools_picture_follows_the_last_result_and_stays_there(server):
+    calls = ToolCall("show", id="a"), ToolCall("add", id="b")
+    results = (
+        Message("tool", tool_call_id="a", images=(PNG,)),
+        Message("tool", "1", tool_call_id="b"),
+    )
+    turn = PROMPT, Message("assistant", "", calls), *results
+    await ask(server.model(), *turn)
+    await ask(server.model(), *turn, Message("assistant", "Red"), PROMPT)
+    first, second = (request.json["messages"] for request in server.requests)
+    assert [said["role"] for said in first] == ["user", "assistant", "tool", "tool", "user"]
+    assert (first[-1]["content"][-1]["image_url"]["url"], second[:5]) == (PNG.url, first)

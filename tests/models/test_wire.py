@@ -85,6 +85,8 @@ async def our_reading(server, wire, case):
     else:
         [path] = Path(__file__).parent.glob(f"recorded/{wire}-{case}.*")
         server.play(Raw(path.read_bytes()))
+    if (wire, case) == ("responses", "cut"):  # That API's least limit is 16 tokens.
+        text += " three, four, five, six, seven, eight,"
     watcher = Watcher()
     reply = await ask(server.model(wire), tools=(add,), emit=watcher)
     assert (reply.message.content, watcher.shown(), reply.truncated) == (text, text, cut)

@@ -89,21 +89,22 @@ class File:
         kind = mimetypes.guess_type(str(name))[0] or "application/octet-stream"
         if kind == "application/pdf":
             raise UsageError(f"The file {name!r} is not a PDF, despite its name. Save it again.")
-        if (text := _text(data)) is not None:
+        if (text := _text(data, name)) is not None:
             return cls(_embed("text/plain", text.encode()), name)
         return cls(_embed("application/octet-stream" if "text/" in kind else kind, data), name)
 
 
-def _text(data: bytes) -> str | None:
+def _text(data: bytes, name: str) -> str | None:
+    """The text of a file, or `None` if it is not text."""
     import chardet
 
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True)
-    encoding = found["encoding"]
-    try:
-        return data.decode(encoding) if encoding else None
-    except UnicodeError:
+    if (encoding := chardet.detect(data)["encoding"]) is None:
         return None
+    try:
+        # Which older encoding it is would be a guess, and a wrong one garbles it unseen.
+        return data.decode(encoding if encoding.lower().startswith("utf") else "utf-8")
+    except UnicodeError:
+        raise UsageError(f"The file {name!r} is text, but not Unicode. Save it as UTF-8.") from None
 
 
 def _read(source: bytes | str | Path, what: str, fix: str) -> bytes:

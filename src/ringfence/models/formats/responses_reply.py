@@ -58,6 +58,9 @@ class ResponsesReader(Reader):
         if not self._items:
             self._items = dict(enumerate(response.get("output") or ()))
         self.cut = kind == "response.incomplete" or response.get("status") == "incomplete"
+        # Ollama calls a reply completed even when the limit ended it.
+        most = None if self.turn.on_openai else response.get("max_output_tokens")
+        self.cut = self.cut or (bool(most) and self.tokens.output == most)
         self.stop = (response.get("incomplete_details") or {}).get("reason") or kind
         self.done = True
         for item in () if self._spoken else self._items.values():
