@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from ringfence.audit.finding import Finding, Remark
+from ringfence.audit.finding import RULES, Finding, Remark
 from ringfence.audit.project import Audit
 from ringfence.audit.report import relative
 from ringfence.errors import UsageError
@@ -46,8 +46,12 @@ def _entry(entry: dict[str, object]) -> tuple[str, ...]:
 
 
 def _keys(finding: Finding, baseline: Path) -> set[tuple[str, ...]]:
-    path, name, rule = _key(finding, baseline)
-    return {(path, name, rule), (path, name, finding.also)}
+    """The entries that accept a finding. One that is high needs an entry with its own rule."""
+    rules = (finding.rule, finding.also) if finding.severity == "high" else RULES
+    # A name that only writes define has no one file: it is placed at the first that is read.
+    files = {finding.file, *(place.file for place in finding.writers)}
+    paths = [relative(file, baseline.parent) for file in files]
+    return {(path, finding.name, rule) for path in paths for rule in rules}
 
 
 def new(

@@ -175,6 +175,10 @@ class CallGraph:
         found = self.program.find(scope, hint) if hint and hint[0] else None
         return found if found and found.kind == "class" else None
 
+    def names(self, call: Call, function: Symbol) -> bool:
+        """Whether a call names this function, and does not only reach it through some object."""
+        return any(self.program.resolve(*each) == (function, ()) for each in call.same)
+
     def passed(self, parameter: Value) -> Iterator[tuple[Call, Argument]]:
         """Each argument that may fill a parameter."""
         for call in self.callers.get(parameter.scope, ()):

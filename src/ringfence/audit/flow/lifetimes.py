@@ -54,6 +54,9 @@ class Lifetimes:
         for use in facts.uses:
             if isinstance(use, Write) and use.symbol and "test" not in use.scope.module.marks:
                 self._kept.update((root, use) for root, ref in use.same if type(root) is Call)
+        for use in facts.uses:  # A `__new__` that keeps its result gives it to every caller.
+            if use.op == "rebind" and use.scope.short == "__new__" and use.root is use.scope.parent:
+                use.root.marks.add("one-instance")
         for cls in facts.classes:
             if "test" in cls.module.marks:
                 continue
@@ -90,7 +93,7 @@ class Lifetimes:
 
     def _hosted(self, cls: Symbol) -> bool:
         names = self._names(cls)
-        if "one-instance" in cls.marks or any(map(_HOSTED.search, names)):
+        if any(map(_HOSTED.search, names)):
             return True
         if any(map(_PER_REQUEST.search, names[:2])):
             return False
@@ -121,6 +124,8 @@ class Lifetimes:
     def _judge(self, cls: Symbol) -> Life:
         lives = {self._site(call) for call in self._sites.get(cls, ())}
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
+        if any("one-instance" in each.marks for each in lineage):
+            return Life.LONG
         maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
         if maker and any(map(is_request, maker.parameters)):
             return Life.SHORT
@@ -128,8 +133,6 @@ class Lifetimes:
             if lives <= {Life.LONG, Life.LIKELY}:
                 return Life.LONG
             return Life.LIKELY if Life.SHORT not in lives or self._hosted(cls) else Life.UNKNOWN
-        if "one-instance" in cls.marks:
-            return Life.LONG
         if lives == {Life.SHORT}:
             return Life.SHORT
         if any(map(self._hosted, lineage)):
@@ -139,7 +142,7 @@ class Lifetimes:
         if Life.SHORT in lives or any("cloned" in each.marks for each in lineage):
             return Life.UNKNOWN
         held = max((self.of(each) for each in self._held.get(cls, [])[:20]), default=Life.SHORT)
-        named = Life.LIKELY if any(map(_BUILT_ONCE.search, names)) else Life.UNKNOWN
+        named = Life.LIKELY if any(map(_BUILT_ONCE.search, names)) or _serves(cls) else Life.UNKNOWN
         return max(named, min(held, Life.LIKELY), *lives)
 
     def _site(self, call: Call, depth: int = 2) -> Life:
@@ -165,3 +168,11 @@ class Lifetimes:
         if scope in self._phases.starting and (not callers or scope.short == "main"):
             return Life.LONG
         return Life.UNKNOWN if call.escapes or "factory" in scope.marks else Life.SHORT
+
+
+def _serves(cls: Symbol) -> bool:
+    """Whether it is built with no request and then handed one, as a view's mixin is not."""
+    if cls.refs or cls.short.endswith("Mixin") or {"get", "post", "dispatch"} & cls.members.keys():
+        return False
+    public = (each for name, each in cls.members.items() if name[0] != "_" or name == "__call__")
+    return any("async" in each.marks and any(map(is_request, each.parameters)) for each in public)

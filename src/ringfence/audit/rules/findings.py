@@ -28,7 +28,7 @@ def findings(analysis: Analysis) -> Iterator[Finding]:
     """Everything that the rules find, in no order."""
     state_of = cache(partial(State, analysis))
     found = list(stores(analysis))
-    cached = [each for each in analysis.facts.functions if "cached" in each.marks]
+    cached = [each for each in analysis.facts.functions if _keeps_result(analysis, each)]
     inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
     analysis.origins.trace(source for each in inputs for source in each)
     leaks: dict[_Key, list[Leak]] = defaultdict(list)
@@ -177,6 +177,12 @@ def _default(analysis: Analysis, state: State) -> Iterator[Finding]:
         yield finding(
             "contextvar-default", severity, symbol.name, symbol, writes, state.reads, weight=4
         )
+
+
+def _keeps_result(analysis: Analysis, function: Symbol) -> bool:
+    if "cached-property" in function.marks and function.parent:
+        return analysis.lifetimes.of(function.parent) == Life.LONG
+    return "cached" in function.marks
 
 
 def _cached(analysis: Analysis, function: Symbol) -> Iterator[Finding]:

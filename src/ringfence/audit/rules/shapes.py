@@ -45,7 +45,8 @@ class State:
     def _guarded(self, use: Use, guard: Callable[[Use | Call], object]) -> bool:
         """Whether something, such as a lock, holds here or at every call of this function."""
         callers = self._analysis.graph.callers.get(use.scope, ())
-        calls = (each for each in callers if each.scope is not use.scope)
+        named = self._analysis.graph.names
+        calls = (each for each in callers if each.scope is not use.scope and named(each, use.scope))
         return bool(
             guard(use) or ((first := next(calls, None)) and guard(first) and all(map(guard, calls)))
         )

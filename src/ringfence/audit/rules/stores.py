@@ -44,6 +44,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
     for use in writes:
         symbol, borrowed = use.symbol, False
         building = use.scope.short in CONSTRUCTORS and isinstance(use.root, Value)
+        building = building and "one-instance" not in (use.scope.parent or use.scope).marks
         for handle in unsure.get(use, ()):
             for way in analysis.aliases.of(handle):
                 held, life = way.mark.symbol, life_of(way.mark.symbol)
@@ -85,6 +86,13 @@ def _changes_the_class(use: Write, symbol: Symbol) -> bool:
 
 def _setters(analysis: Analysis) -> Iterator[Write]:
     for call in analysis.facts.calls:
+        if call.name == "chdir" and not call.targets and call.arguments:
+            module = call.scope.module
+            folder = Symbol("os.getcwd()", "value", module, call.line, module.file)
+            write = Write(module, (), "rebind", call.line, call.scope, call.awaits, call.lock)
+            write.symbol = module.members.setdefault(folder.name, folder)
+            write.inputs = call.arguments[0].inputs
+            yield write
         if call.name.startswith("set") and not call.targets and _SETTER.fullmatch(call.name):
             for root, ref in call.same:
                 write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)

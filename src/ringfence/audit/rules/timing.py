@@ -73,8 +73,7 @@ def late_counts(analysis: Analysis) -> Iterator[Finding]:
             steps: list[tuple[Use | Call, Use]] = [(use, use) for use in by_scope.get(scope, ())]
             for call in analysis.graph.made_in.get(scope, ()):  # It may be done in a helper.
                 helper = call.targets[0]
-                named = any(analysis.program.resolve(*each) == (helper, ()) for each in call.same)
-                if named and "async" not in helper.marks:
+                if analysis.graph.names(call, helper) and "async" not in helper.marks:
                     steps += [(call, use) for use in by_scope.get(helper, ())]
             yield from _late_counts(scope, sorted(steps, key=lambda step: step[0].line))
 

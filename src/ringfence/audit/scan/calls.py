@@ -20,13 +20,13 @@ from ringfence.audit.facts import (
     item_of,
     step,
 )
-from ringfence.audit.scan.expressions import Expressions
+from ringfence.audit.scan.assignments import Assignments
+from ringfence.audit.scan.expressions import SHRINK
 from ringfence.audit.scan.syntax import LOCK, dotted, is_fixed
 
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
-_SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
-_CHANGES = _GROW | _SHRINK | _EDIT
+_CHANGES = _GROW | SHRINK | _EDIT
 _COPIES = frozenset({"copy", "dict", "list", "reversed", "set", "sorted", "tuple"})
 _CLONES = frozenset({"copy", "deepcopy", "replace"})
 _VIEWS = frozenset({"copy", "items", "values"})
@@ -35,11 +35,11 @@ _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time", "utcnow"})
 _RUNS = frozenset({"partial", "run_in_executor", "run_in_threadpool", "run_sync", "to_thread"})
 _SPAWNS = frozenset({"add_task", "start_soon", "submit"})
 _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
-_SPECIAL = _COPIES | {"cast", "getattr", "globals", "hasattr", "next", "setattr", "super", "type"}
+_SPECIAL = _COPIES | {"cast", "getattr", "hasattr", "next", "setattr", "super", "type"}
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
-class Calls(Expressions):
+class Calls(Assignments):
     def on_Call(self, node: ast.Call) -> Handles:
         frame, seen, func = self.frame, self.seen, node.func
         start, line = len(seen), node.lineno
@@ -136,7 +136,7 @@ class Calls(Expressions):
 
     def _change(self, node: ast.Call, call: Call, owners: Handles, item: str) -> None:
         name = call.name
-        op: Op = "grow" if name in _GROW else "shrink" if name in _SHRINK else "edit"
+        op: Op = "grow" if name in _GROW else "shrink" if name in SHRINK else "edit"
         value = _stored(call, int(name == "setdefault"))
         for write in self.write(item_of(owners, item), op, call.line, value, name):
             match node.args:
@@ -167,8 +167,6 @@ class Calls(Expressions):
                 return _at(call, 1)
             case "next", [_, *_]:
                 return step(first, EACH)
-            case "globals", []:
-                return ((self.module, ()),)
             case "super", _:
                 own = self.frame.symbol.parameters[:1]
                 return step(own[0].same, SUPER) if own else ()

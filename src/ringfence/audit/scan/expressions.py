@@ -1,31 +1,28 @@
 """The part of the scanner that reads expressions: what each is computed from, and may be."""
 
 import ast
-from collections.abc import Sequence
 
 from ringfence.audit.facts import (
     EACH,
-    ITEMS,
     KEY,
     SLOT,
     WRAP,
     Call,
     Handles,
     Op,
-    Source,
-    Symbol,
     Use,
     Value,
     Write,
     either,
-    item_of,
     step,
 )
 from ringfence.audit.scan.scopes import Scopes
-from ringfence.audit.scan.syntax import define, is_blank, is_container, is_fixed, last_name
+from ringfence.audit.scan.syntax import (
+    is_fixed,
+    last_name,
+)
 
-_SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
-_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
 
 
 class Expressions(Scopes):
@@ -76,7 +73,7 @@ class Expressions(Scopes):
         handles = self.locate(node)
         if handles and not (self.aliased and type(node) is ast.Name):
             self.note(handles, self.reading, node.lineno)
-            if type(node) is ast.Attribute and node.attr in _SHRINK:  # Handed on as a callback.
+            if type(node) is ast.Attribute and node.attr in SHRINK:  # Handed on as a callback.
                 owners = tuple((root, ref[:-1]) for root, ref in handles)
                 self.write(step(owners, KEY), "shrink", node.lineno, method=node.attr)
         return handles
@@ -97,72 +94,6 @@ class Expressions(Scopes):
                 writes.append(write)
         self.facts.uses += writes
         return writes
-
-    def store(self, target: ast.expr, op: Op, value: Value, node: ast.expr | None = None) -> None:
-        """Note that `target` is given `value`, which `node` computed."""
-        frame, start, given = self.frame, len(self.seen), self.given
-        if isinstance(target, ast.Tuple | ast.List | ast.Starred):
-            parts = [target.value] if isinstance(target, ast.Starred) else target.elts
-            for part in parts:  # In `for key, item in table.items()`, the item comes last.
-                same = value.same if part is parts[-1] and value.name == EACH else ()
-                each = Value("variable", "", value.scope, value.line, value.inputs, same)
-                each.given = value.given
-                self.store(part, op, each)
-            return
-        if isinstance(node, ast.Call) and last_name(node) in ("Lock", "RLock", "Condition"):
-            self.locks.add(last_name(target))
-        if isinstance(target, ast.Name):
-            if target.id not in frame.declared:
-                self.bind(target.id, value, node)
-                return
-            self.aliased = False
-            outer = self.variable(target.id)
-            handles = outer.same if outer else ((self.module, (target.id,)),)
-            if outer:  # `nonlocal` rebinds the variable, and not the object that it held.
-                handles = tuple(h for h in handles if "closure" in getattr(h[0], "marks", ()))
-        elif isinstance(target, ast.Subscript):
-            handles = item_of(self.locate(target.value), SLOT if is_fixed(target.slice) else KEY)
-            start, aliased = len(self.seen), self.aliased
-            self.visit(target.slice)
-            self.aliased, op = aliased, _item_op(target.slice, op)
-            if isinstance(target.value, ast.Name):
-                self.gather(target.value.id, value.inputs, () if op == "edit" else value.same)
-        else:
-            handles = self.locate(target)
-        if op != "count":
-            self.define_attribute(handles, value, node, target.lineno)
-        self.escape(value.same)
-        for write in self.write(
-            handles, "reset" if op == "rebind" and is_blank(node) else op, target.lineno, value
-        ):
-            write.keys, write.builds_table = self.seen[start:], is_container(node)
-            write.given |= self.given > given
-            write.awaited = isinstance(node, ast.Await)
-
-    def define_attribute(
-        self, handles: Handles, value: Value, node: ast.expr | None, line: int
-    ) -> None:
-        for root, ref in handles:
-            if (
-                isinstance(root, Value)
-                and root.kind == "self"
-                and len(ref) == 1
-                and ref[0] not in ITEMS
-            ):
-                owner = root.scope.parent or root.scope
-                if ref[0] not in owner.inner or self.frame.symbol.short == "__init__":
-                    symbol = owner.inner[ref[0]] = define(owner, ref[0], node, line)
-                    symbol.marks.add("instance")
-                    symbol.hint = value.hint
-
-    def gather(self, name: str, inputs: Sequence[Source], items: Handles) -> None:
-        """Note what is put in a local variable's container or object."""
-        if (old := self.frame.names.get(name)) and old.kind == "variable":
-            same, line = either(old.same, step(items, WRAP)), old.line
-            new = Value(
-                "variable", name, old.scope, line, (old, *inputs), same, old.given, old.hint
-            )
-            self.frame.names[name] = new
 
     def escape(self, handles: Handles) -> None:
         for root, ref in handles:
@@ -220,33 +151,6 @@ class Expressions(Scopes):
     def on_Starred(self, node: ast.Starred) -> Handles:
         return step(self.visit(node.value), EACH)
 
-    def each_of(self, node: ast.expr) -> Value:
-        value = self.evaluate(node)
-        value.name, value.same = EACH, step(value.same, EACH)
-        return value
-
-    def on_ListComp(self, node: _Comprehension) -> Handles:
-        frame = self.frame
-        inner = Symbol(frame.symbol.name, "function")  # Its variables are its own, even at the top.
-        names, symbol, replaced = frame.names, frame.symbol, len(frame.replaced)
-        frame.names = dict(names)
-        for each in node.generators:
-            item = self.each_of(each.iter)
-            frame.symbol = inner
-            self.store(each.target, "rebind", item)
-            frame.symbol = symbol
-            start = len(self.seen)
-            self.walk(each.ifs)
-            del self.seen[start:]
-        if isinstance(node, ast.DictComp):
-            self.visit(node.key)
-        found = self.visit(node.value if isinstance(node, ast.DictComp) else node.elt)
-        frame.names = names
-        del frame.replaced[replaced:]
-        return step(found, WRAP)
-
-    on_SetComp = on_GeneratorExp = on_DictComp = on_ListComp
-
     def on_Await(self, node: ast.Await) -> Handles:
         found, uses = self.visit(node.value), self.facts.uses
         if (
@@ -268,9 +172,3 @@ class Expressions(Scopes):
         self.frame.yields += 1
 
     on_YieldFrom = on_Yield
-
-
-def _item_op(key: ast.expr, op: Op) -> Op:
-    if isinstance(key, ast.Constant):
-        return op if op == "count" else "edit"
-    return "shrink" if op == "shrink" or isinstance(key, ast.Slice) else "grow"

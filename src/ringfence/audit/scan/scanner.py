@@ -37,6 +37,7 @@ _DECORATORS = (
     ("cached", re.compile(r"\b(a?lru_cache|cache|cached|memoize)\b")),
     # These resume a generator in the context that started it, so what it holds stays good.
     ("one-context", re.compile(r"contextmanager|fixture|hookimpl|\bisolated\b")),
+    ("cached-property", re.compile(r"cached_property")),
     ("property", re.compile(r"property|\.(setter|getter)\b")),
 )
 _FUNCTION_NAMES = frozenset({"f", "fn", "func", "function", "cls", "klass", "handler"})

@@ -8,7 +8,7 @@ from ringfence.audit.scan.calls import Calls
 from ringfence.audit.scan.syntax import dotted, hinted, is_container, last_name
 
 _TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
-_MISSES = frozenset({"KeyError", "NameError", "AttributeError"})
+_MISSES = frozenset({"KeyError", "NameError"})
 _A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
 
 

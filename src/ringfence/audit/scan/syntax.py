@@ -70,6 +70,14 @@ def is_fixed(key: ast.expr) -> bool:
     )
 
 
+def global_named(node: ast.expr) -> str:
+    """The name in `globals()["name"]`."""
+    match node:
+        case ast.Subscript(ast.Call(ast.Name("globals")), ast.Constant(str(name))):
+            return name if name.isidentifier() else ""
+    return ""
+
+
 def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbol:
     """The symbol that `name = value` makes."""
     symbol = owner.add(name, "container" if is_container(value) else "value", line)
