@@ -119,6 +119,7 @@ class Use:
 class Write(Use):
     inputs: Sequence[Source] = ()  # What the stored value is computed from.
     keys: Sequence[Source] = ()  # What its key is computed from.
+    conditions: Sequence[Source] = ()  # What the `if` statements around it test.
     same: Handles = ()
     given: bool = False  # The value or its key came in through a parameter, or was awaited.
     awaited: bool = False

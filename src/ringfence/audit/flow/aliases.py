@@ -98,7 +98,7 @@ class Aliases:
             return self._result(root, inside)
         if root.kind == "self":
             calls = self._graph.callers.get(root.scope, ())
-            sure = (each for each in calls if not each.made and each not in self._graph.guessed)
+            sure = (each for each in calls if not each.made and self._graph.is_sure(each))
             owners = ((each, to, via[:-1]) for each in sure for to, via in each.same if via)
             return None, [
                 Node(to, () if via == (SUPER,) else via, False, c) for c, to, via in owners
@@ -128,7 +128,7 @@ class Aliases:
         return None, [Node(*same, node.inside) for use in writes for same in use.same]
 
     def _result(self, call: Call, inside: bool) -> tuple[Shared | None, Iterable[Node]]:
-        if call.made or (call in self._graph.guessed and len(call.targets) > 1):
+        if call.made or not self._graph.is_sure(call):
             return None, ()
         for root, ref in call.same:
             owner = self._graph.program.resolve(root, ref[:-1])[0]

@@ -175,6 +175,10 @@ class CallGraph:
         found = self.program.find(scope, hint) if hint and hint[0] else None
         return found if found and found.kind == "class" else None
 
+    def is_sure(self, call: Call) -> bool:
+        """False for a guess by a name that several methods have."""
+        return call not in self.guessed or len(call.targets) == 1
+
     def names(self, call: Call, function: Symbol) -> bool:
         """Whether a call names this function, and does not only reach it through some object."""
         return any(self.program.resolve(*each) == (function, ()) for each in call.same)

@@ -52,7 +52,7 @@ def _way(trail: Trail[_Node, Origin]) -> Way:
     nodes, origin = list(islice(trail.nodes(), 200))[::-1], trail.mark
     # A call's result may keep nothing of its arguments, and an attribute has many owners.
     steps = [each.kind for each in nodes[1:] if not isinstance(each, Use)]
-    distance = steps.count("parameter") + steps.count("call")
+    distance = (steps.count("parameter") + 1) // 2 + steps.count("call")
     distance += 3 * sum(isinstance(each, Symbol) for each in nodes)
     doubt = (distance > NEAR + 3) + (distance > NEAR + 6)
     if getattr(nodes[0], "kind", "") == "self" and distance > 1:
@@ -101,12 +101,18 @@ class Origins:
         if node.kind != "parameter":
             return None, node.inputs
         origin, function = None, node.scope
-        if caller := self._phases.entering(node):
+        passed = [given.inputs for _, given in self._graph.passed(node)]
+        caller = self._phases.entering(node)
+        # An option of a public function, that none of the project's calls gives, is for its users.
+        if not caller and function in self._phases.serving and function.short[0] != "_":
+            callers = self._graph.callers.get(function, ())
+            caller = Caller(bool(callers) and not passed)
+        if caller:
             text = f"{node.name}, an argument of {function.name}"
             origin = Origin(caller, text, function, node.line, bool(IDENTITY.fullmatch(node.name)))
         if origin and caller == Caller.REQUEST:
             return origin, ()
-        return origin, [each for _, given in self._graph.passed(node) for each in given.inputs]
+        return origin, [source for inputs in passed for source in inputs]
 
     def _instance(self, own: Value) -> Origin | None:
         cls, caller = own.scope.parent, self._phases.serving.get(own.scope)

@@ -94,10 +94,7 @@ class Phases:
             calls = self._graph.made_in.get(function, [])
             # A guess by name may be wrong, so it never shows that an object is made per request.
             onward = [
-                target
-                for call in calls
-                if call not in self._graph.guessed or len(call.targets) == 1
-                for target in call.targets
+                target for call in calls if self._graph.is_sure(call) for target in call.targets
             ]
             if function.kind == "function":
                 onward += self._inner.get(function, ())

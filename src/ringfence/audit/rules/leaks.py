@@ -47,7 +47,7 @@ class Judge:
             quiet = "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
             caller = Caller.NONE if quiet else min(self._serving(write), Caller.UNSEEN)
         if not caller or store.life == Life.SHORT:
-            return self._stamp(store) if store.life == Life.LONG and not store.way else None
+            return None if store.way or store.life < Life.LIKELY else self._unproved(store)
         state = self._state_of(symbol)
         if state.is_safe:
             return self._thread_local(store, way)
@@ -151,18 +151,31 @@ class Judge:
                 )
         return None
 
-    def _stamp(self, store: Store) -> Leak | None:
-        """One step of a request leaves a note for a later one, such as the time that it began."""
+    def _unproved(self, store: Store) -> Leak | None:
+        """No request's value is seen to go there, but a request decides what does."""
         write, symbol = store.write, store.symbol
-        if store.ref or "instance" not in symbol.marks or write.op != "rebind" or not write.inputs:
-            return None
-        if write.scope.short in CONSTRUCTORS or not any(map(is_request, write.scope.parameters)):
+        if (
+            "instance" not in symbol.marks
+            or KEY in store.ref[:-1]
+            or write.scope.short in CONSTRUCTORS
+        ):
             return None
         state = self._state_of(symbol)
-        readers = [u for u in self._analysis.readers.of(symbol, ()) if u.scope is not write.scope]
-        if readers and not (state.is_lazy(write) or state.is_locked(write) or state.is_safe):
-            return Leak(store, "medium", 2 * Caller.REQUEST, None, readers)
-        return None
+        if self._serving(write) < Caller.LIKELY or state.is_locked(write) or state.is_safe:
+            return None
+        readers = self._analysis.readers.of(symbol, store.ref)
+        if state.is_lazy(write):  # The first request's argument is kept for all the others.
+            resolve = self._analysis.program.resolve
+            handed_back = any(resolve(*each) == (symbol, ()) for each in write.scope.returns)
+            found = handed_back and not store.ref and bool(parameters_in(write.inputs))
+        elif store.life < Life.LONG or (store.ref and write.method not in POOLING):
+            found = False
+        elif any(map(is_request, parameters_in(write.conditions))):  # It differs by who asks.
+            found = symbol.short[0] != "_" or any(u.scope is not write.scope for u in readers)
+        else:  # One step of a request leaves a note for a later one, such as when it began.
+            noted = write.inputs and not store.ref and any(map(is_request, write.scope.parameters))
+            found = bool(noted) and any(use.scope is not write.scope for use in readers)
+        return Leak(store, "medium", 2 * Caller.REQUEST, None, readers) if found else None
 
     def _thread_local(self, store: Store, way: Way | None) -> Leak | None:
         symbol, scope, analysis = store.symbol, store.write.scope, self._analysis

@@ -38,7 +38,8 @@ class Signs:
         life, caller = self.life, self.caller
         if self.communal or not self.read:
             return ""
-        if self.distance > NEAR and (life < Life.LONG or caller == Caller.UNSEEN or self.pooled):
+        weak = caller == Caller.UNSEEN or self.pooled or (life < Life.LONG and not self.personal)
+        if self.distance > NEAR and weak:
             return ""
         if life == Life.UNKNOWN:
             sure = caller == Caller.REQUEST or self.personal

@@ -13,6 +13,7 @@ from ringfence.audit.flow.lifetimes import Life
 _SETTER = re.compile(
     r"set_?(?i:(\w+_)?(auth\w*|token|api_key|credentials?|headers?|user(_id)?|tenant(_id)?))"
 )
+_STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
 
 
@@ -31,7 +32,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
         use
         for use in (*writes, *_setters(analysis))
         if use.scope.kind == "function" and "test" not in use.scope.module.marks
-        if use.op in ("rebind", "edit", "grow") or use.method == "concat"
+        if use.op in _STORES or use.method == "concat" or (use.conditions and use.op == "reset")
         if not use.symbol or use.symbol.kind in _VARIABLES
         if not (use.ref and use.ref[-1].startswith("__"))
         if not (use.symbol and use.aliased and use.ref and aliases.is_constant(use.symbol))

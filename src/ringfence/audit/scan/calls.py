@@ -84,7 +84,9 @@ class Calls(Assignments):
         if node.keywords:
             pairs += [(word.arg or "*", word.value) for word in node.keywords]
         for key, each in pairs:
-            if type(each) is not ast.Constant:
+            if type(each) is ast.Constant:
+                found.append(Argument(key, (), ()))
+            else:
                 start = len(seen)
                 if same := self.visit(each):
                     self.escape(same)

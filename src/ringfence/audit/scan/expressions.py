@@ -88,6 +88,7 @@ class Expressions(Scopes):
             if WRAP not in ref:
                 write = Write(root, ref, op, line, frame.symbol, frame.awaits, frame.lock)
                 write.aliased, write.yields, write.method = self.aliased, frame.yields, method
+                write.conditions = frame.conditions
                 if value:
                     write.inputs, write.same, write.given = value.inputs, value.same, value.given
                     write.restores = (root, ref) in value.same and not frame.failing

@@ -26,6 +26,7 @@ class Frame:
     declared: dict[str, bool] = field(default_factory=dict)  # True: global. False: nonlocal.
     tokens: dict[tuple[str, ...], tuple[str, Use, int]] = field(default_factory=dict)
     later: list[Callable[[], None]] = field(default_factory=list)  # Its functions' bodies.
+    conditions: tuple[Source, ...] = ()
     awaits: int = 0
     yields: int = 0
     lock: int = 0

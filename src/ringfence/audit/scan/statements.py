@@ -97,8 +97,9 @@ class Statements(Calls):
     def on_If(self, node: ast.If) -> None:
         frame, calls = self.frame, len(self.facts.calls)
         # A test that only refuses is not the test of a cache.
-        self.walk([node.test], "read" if isinstance(node.body[-1], ast.Raise) else "test")
-        before = frame.awaits
+        test = self.evaluate(node.test, "read" if isinstance(node.body[-1], ast.Raise) else "test")
+        before, outer = frame.awaits, frame.conditions
+        frame.conditions = (*outer[-4:], test) if test.given else outer
         self.block(node.body)
         if isinstance(node.body[-1], ast.Return | ast.Raise):  # What follows did not wait.
             frame.awaits = before
@@ -110,6 +111,7 @@ class Statements(Calls):
                 call.scope = script if call.scope is frame.symbol else call.scope
         if node.orelse:
             self.block(node.orelse)
+        frame.conditions = outer
 
     def on_Try(self, node: ast.Try | ast.TryStar) -> None:
         on_miss = any(last_name(each.type) in _MISSES for each in node.handlers)
