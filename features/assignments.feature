@@ -31,6 +31,12 @@ Feature: Assignments to a coding agent keep to their limit
     And the ledger lists nothing as assigned, and 0 errors
     And GitHub was asked to assign 0 issues
 
+  Scenario: A pull request is not assigned as an issue
+    When issue 8 is assigned to "copilot" by a live assigner
+    Then the assignment summary says "Number 8 is a pull request, not an issue."
+    And the ledger lists nothing as assigned, and 0 errors
+    And GitHub was asked to assign 0 issues
+
   Scenario: GitHub answers 201 but drops the assignee
     When issue 7 is assigned to "stranger" by a live assigner
     Then the assignment summary says "did not assign stranger"

@@ -1,4 +1,4 @@
-"""A loopback server for the operation `issues/add-assignees` of GitHub's REST description."""
+"""A loopback server for `issues/get` and `issues/add-assignees` of GitHub's REST description."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "token-for-tests"
+OPTIONS = {"target_repo", "base_branch", "custom_instructions", "custom_agent", "model"}
 # What may be assigned, and how each is then listed. Any other login is dropped without a word.
 ASSIGNABLE = {
     "copilot-swe-agent[bot]": {"login": "Copilot", "type": "Bot"},
@@ -15,16 +16,16 @@ ASSIGNABLE = {
 
 
 class GitHubServer(ThreadingHTTPServer):
-    """It has the repository `octo/app`, with issues 1 to 99.
+    """It has the repository `octo/app`, with issues 1 to 99, of which 8 is a pull request.
 
-    Each entry of `script` replaces one answer: `(status, headers, body)`, or a function that is
-    called before the connection is dropped.
+    Each entry of `script` replaces one answer to a POST, and each of `reads` one to a GET:
+    `(status, headers, body)`, or a function that is called before the connection is dropped.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/api/v3"
-        self.requests, self.script, self.assignees = [], [], {}
+        self.requests, self.script, self.reads, self.assignees = [], [], [], {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *exc):
@@ -35,19 +36,28 @@ class GitHubServer(ThreadingHTTPServer):
         pass  # Some tests hang up on purpose.
 
     def answer(self, path, headers, body):
-        self.requests.append((path, headers, body))
-        if self.script:
-            return self.script.pop(0)
+        if body is not None:
+            self.requests.append((path, headers, body))
+        if script := self.reads if body is None else self.script:
+            return script.pop(0)
         if headers["authorization"] != f"Bearer {TOKEN}":
             return 401, {}, {"message": f"Bad credentials: {headers['authorization']}"}
-        found = re.fullmatch(r"/api/v3/repos/octo/app/issues/(\d\d?)/assignees", path)
+        ending = "" if body is None else "/assignees"
+        found = re.fullmatch(rf"/api/v3/repos/octo/app/issues/(\d\d?){ending}", path)
         if not found:
             return 404, {}, {"message": "Not Found", "status": "404"}
-        if not isinstance(body.get("assignees"), list):
+        number = int(found[1])
+        issue = {"number": number, "state": "open", "assignees": self.assignees.get(number, [])}
+        if number == 8:
+            issue["pull_request"] = {"url": f"{self.url}/repos/octo/app/pulls/8"}
+        if body is None:
+            return 200, {}, issue
+        options = body.get("agent_assignment", {})
+        if not (isinstance(body.get("assignees"), list) and set(options) <= OPTIONS):
             return 422, {}, {"message": "Validation Failed"}
-        listed = self.assignees.setdefault(int(found[1]), [])
-        listed += [ASSIGNABLE[login] for login in body["assignees"] if login in ASSIGNABLE]
-        return 201, {}, {"number": int(found[1]), "state": "open", "assignees": listed}
+        added = [ASSIGNABLE[login] for login in body["assignees"] if login in ASSIGNABLE]
+        issue["assignees"] = self.assignees[number] = issue["assignees"] + added
+        return 201, {}, issue
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -55,7 +65,9 @@ class _Handler(BaseHTTPRequestHandler):
     wbufsize = -1
 
     def do_POST(self):
-        sent = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.do_GET(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+
+    def do_GET(self, sent=None):
         answer = self.server.answer(self.path, self.headers, sent)
         if callable(answer):
             self.close_connection = True

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from ringfence import RequestContext
 from ringfence.assign import Assigner, GitHub, Target, github
 from ringfence.errors import ContextClosedError, ToolError, UsageError
+from ringfence.models import admission, failures
 from tests.assign.github_server import TOKEN, GitHubServer
-from tests.support import Overlap, in_threads
+from tests.support import in_threads
 
 ISSUE = Target("issue", 7)
 
@@ -40,13 +41,15 @@ def waits(monkeypatch):
     monkeypatch.setattr(github, "time", clock)
     loop = types.SimpleNamespace(sleep=sleep, timeout=asyncio.timeout)
     monkeypatch.setattr(github, "asyncio", loop)
+    monkeypatch.setattr(admission, "time", clock)
+    monkeypatch.setattr(failures, "FIRST_WAIT", 0)
     return waits
 
 
 async def error_of(backend, target=ISSUE, agent="copilot"):
     with RequestContext() as ctx, pytest.raises(ToolError) as caught:
         await backend(ctx, target, agent)
-    assert caught.value.__context__ is None or "is not an issue" in str(caught.value)
+    assert caught.value.__context__ is None
     return str(caught.value)
 
 
@@ -68,6 +71,67 @@ async def test_another_name_is_a_login_however_it_is_listed(server, request_cont
     assert len(server.assignees[7]) == 1
 
 
+@pytest.mark.parametrize("agent", ["Copilot", "copilot-swe-agent", "copilot-swe-agent[bot]"])
+@pytest.mark.parametrize("listed", ["Copilot", "copilot-swe-agent"])
+async def test_the_bot_has_several_logins(server, request_context, agent, listed):
+    server.script.append((201, {}, {"assignees": [{"login": listed, "type": "Bot"}]}))
+    await GitHub("octo/app")(request_context, ISSUE, agent)
+    assert server.requests[0][2] == {"assignees": ["copilot-swe-agent[bot]"]}
+
+
+async def test_a_number_of_the_other_kind_is_skipped(server, request_context):
+    assigner = Assigner(GitHub("octo/app"), max_calls=2, min_interval=0)
+    await assigner.assign(request_context, issue_number=8)
+    await assigner.assign(request_context, pull_number=7)
+    ledger = assigner.ledger(request_context)
+    assert [(r.success, r.skipped, r.error) for r in ledger.results] == [
+        (False, True, "Number 8 is a pull request, not an issue."),
+        (False, True, "Number 7 is an issue, not a pull request."),
+    ]
+    assert (server.requests, ledger.assigned, ledger.errors) == ([], [], [])
+
+
+async def test_an_agent_that_is_assigned_is_not_sent_again(server, request_context):
+    assigner = Assigner(GitHub("octo/app"), max_calls=2, min_interval=0)
+    for agent in ("copilot", "copilot-swe-agent"):
+        assert (await assigner.assign(request_context, issue_number=7, agent=agent)).success
+    assert len(server.requests) == 1
+
+
+async def test_the_agent_is_told_how_to_work(server, request_context):
+    options = {"base_branch": "next", "custom_instructions": "Add a test.", "model": "auto"}
+    backend, sent = GitHub("octo/app", agent_assignment=options), dict(options)
+    options.clear()
+    await backend(request_context, ISSUE, "copilot")
+    assert server.requests[0][2]["agent_assignment"] == sent
+
+
+async def test_a_read_is_tried_again_and_its_failure_assigns_nothing(server, waits):
+    server.reads += [(502, {}, {})] * 3 + [(200, {}, b"<html>"), *[lambda: None] * 2]
+    for told in ("502 (3 attempts)", "not an issue", "broke off"):
+        error = await error_of(GitHub("octo/app"))
+        assert told in error
+        assert "Nothing was assigned" in error
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("status", [405, 501])
+async def test_a_gateway_that_lets_only_the_assignment_through(server, request_context, status):
+    server.reads.append((status, {}, b""))
+    await GitHub("octo/app")(request_context, ISSUE, "copilot")
+    assert list(server.assignees) == [7]
+
+
+async def test_a_model_that_may_name_anyone_is_warned_of(server, request_context, caplog):
+    for allowed, agent in ((["octo-bot"], "octo-bot"), (None, "copilot"), (None, "octo-bot")):
+        assert not caplog.records
+        tool = Assigner(GitHub("octo/app"), allowed=allowed).tool
+        with request_context.fork() as ctx:
+            await tool.invoke(ctx, {"issue_number": 7, "agent": agent})
+    assert "'octo-bot'" in caplog.text
+    assert "allowed=" in caplog.text
+
+
 async def test_another_assignee_does_not_hide_a_dropped_one(server, request_context):
     backend = GitHub("octo/app")
     await backend(request_context, ISSUE, "copilot")
@@ -81,7 +145,7 @@ async def test_another_assignee_does_not_hide_a_dropped_one(server, request_cont
         ((200, {}, b"<html>Sign in</html>"), "is not an issue"),
         ((201, {}, b'{"assignees": [{"login": "Copilot"}]' + b" " * (5 << 20) + b"}"), "not an"),
         ((307, {"location": "/elsewhere"}, {"message": "Moved"}), "has moved"),
-        ((403, {}, {"message": "Resource not accessible"}), "not accessible. Give the token"),
+        ((403, {}, {"message": "Resource not accessible"}), "actions, contents, issues and pull"),
         ((410, {}, {"message": "Gone"}), "deleted"),
         ((422, {}, {"message": "Validation Failed"}), "422: Validation Failed"),
         ((502, {}, b"<html><title>Unicorn</title>"), "(Unicorn). The outcome is unknown"),
@@ -139,30 +203,6 @@ async def test_a_long_rate_limit_fails_at_once_and_holds_for_every_request(serve
     assert (waits, len(server.requests)) == ([], 1)
 
 
-def test_two_limits_reported_at_once_leave_the_longer(server, monkeypatch):
-    backend, overlap, both, local = (
-        GitHub("octo/app"),
-        Overlap(),
-        threading.Barrier(2),
-        threading.local(),
-    )
-
-    async def post(number, login):
-        local.answered = both.wait(30) + 1
-        return 429, {"retry-after": number}, b""
-
-    def monotonic():
-        if vars(local).pop("answered", None):
-            overlap.meet()
-        return 0
-
-    monkeypatch.setattr(backend, "_post", post)
-    monkeypatch.setattr(github, "time", types.SimpleNamespace(monotonic=monotonic))
-    in_threads(*(lambda n=n: asyncio.run(error_of(backend, Target("pr", n))) for n in (100, 200)))
-    assert not overlap.happened
-    assert "in 200 s" in asyncio.run(error_of(backend))
-
-
 async def test_attempts_are_bounded(server, waits):
     server.script += [(429, {"retry-after": 1}, {})] * 9
     assert "3 attempts" in await error_of(GitHub("octo/app"))
@@ -210,7 +250,10 @@ def test_a_bad_repository_is_refused(server, repository):
 
 @pytest.mark.parametrize(
     "options",
-    [{"token": "a\nb"}, {"token": ""}, {"timeout": 0}, {"max_wait": -1}, {"base_url": "x"}],
+    [
+        *({"token": "a\nb"}, {"token": ""}, {"timeout": 0}, {"max_wait": -1}, {"base_url": "x"}),
+        *({"agent_assignment": bad} for bad in ("main", {"branch": "main"}, {"model": None})),
+    ],
 )
 def test_bad_options_are_refused(server, options):
     with pytest.raises(UsageError):

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from pydantic import StrictInt
 
 from ringfence._runtime.checks import check_limit
-from ringfence.assign.ledger import Assignment, Ledger, Target, one_line
-from ringfence.context import RequestContext, RequestVar
+from ringfence.assign.ledger import Assignment, Ledger, Skipped, Target, one_line
+from ringfence.context import RequestContext, RequestVar, inner
 from ringfence.errors import ContextClosedError, ToolError, UsageError
 from ringfence.tools import Tool
 from ringfence.tools.queue import TurnQueue
@@ -34,7 +34,7 @@ class Assigner:
             on failure.
         max_calls: The most assignments in one request. Further calls are skipped at once.
         min_interval: Seconds between the starts of two assignments in one request.
-        allowed: The agents that may be named. By default, any.
+        allowed: The agents that may be named. By default any, a person's login included.
         staged: Preview only. Calls are validated and take slots, but the back end is not called.
     """
 
@@ -82,7 +82,7 @@ class Assigner:
         try:
             return self._ledgers.get(ctx=ctx)
         except ContextClosedError:
-            return ctx._shared.get(self._ledgers) or Ledger()
+            return inner.last_value(ctx, self._ledgers) or Ledger()
 
     async def assign(
         self,
@@ -113,6 +113,13 @@ class Assigner:
             agent: The coding agent's name.
         """
         result, told = await self._assign(ctx, issue_number, pull_number, agent)
+        if self._allowed is None and result.success and agent != "copilot":
+            log.warning(
+                "A model chose the assignee %r in context %s, and may name a person. Pass "
+                "Assigner(allowed=[...]) to list the agents.",
+                result.agent,
+                ctx.id,
+            )
         return {
             "target": result.target and str(result.target),
             "agent": result.agent,
@@ -147,6 +154,9 @@ class Assigner:
             if told is None:
                 result = replace(call, success=True, staged=self._staged)
             return result, told
+        except Skipped as skip:
+            result = replace(call, skipped=True, error=str(skip))
+            return result, result.error
         finally:
             ledger._settle(place, result)
 
@@ -167,7 +177,7 @@ class Assigner:
 
     def _reserve(self, ctx: RequestContext, call: Assignment) -> Assignment | None:
         # Taken before any await: a second caller must already see this slot as gone.
-        if ctx._meter.take_slot(self, self._max_calls):
+        if inner.meter(ctx).take_slot(self, self._max_calls):
             return None
         why = f"The limit of {self._max_calls} assignment(s) for this request is used up."
         return replace(call, skipped=True, error=why)
@@ -179,6 +189,8 @@ class Assigner:
         try:
             if isawaitable(outcome := self._backend(ctx, target, agent)):
                 await outcome
+        except Skipped:
+            raise
         except ToolError as error:
             why = one_line(str(error), MAX_ERROR) or "The back end failed."
             return why, why

@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
 
-from ringfence.errors import UsageError
+from ringfence.errors import ToolError, UsageError
 
 MAX_REFUSALS = 1000
+
+
+class Skipped(ToolError):
+    """A back end found that the call should not be made, and changed nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +36,8 @@ class Assignment:
     Attributes:
         target: What was to be assigned, or `None` if the call did not say it properly.
         agent: To whom.
-        success: The agent was assigned or, if `staged`, would have been.
-        skipped: The call was over `max_calls`.
+        success: The agent is assigned or, if `staged`, would have been.
+        skipped: The call was over `max_calls`, or its number is not of the kind that it said.
         staged: It was only a preview.
         error: Why it failed or was skipped.
     """

@@ -54,6 +54,10 @@ class Gate:
         with self._lock:
             self._pace.hold(time.monotonic() + seconds)
 
+    def held(self) -> float:
+        """Seconds for which it lets nothing through."""
+        return self._pace.held(time.monotonic())
+
     async def send(
         self,
         attempt: Callable[[], Awaitable[T]],

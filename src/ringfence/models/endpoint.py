@@ -30,7 +30,7 @@ def locate(
     `default` is the vendor's own address. `usual` is the environment's, if another variable has it.
     """
     usual = usual or os.environ.get(f"{prefix}_BASE_URL") or default
-    url = _parse(usual if base_url is None else base_url)
+    url = parse_url(usual if base_url is None else base_url)
     if api_key is None:
         # A base_url may be a tenant's own server, which must not get the operator's key.
         same = base_url is None or base_url.strip().rstrip("/") == usual.strip().rstrip("/")
@@ -42,7 +42,7 @@ def locate(
     return url, api_key
 
 
-def _parse(text: str) -> SplitResult:
+def parse_url(text: str) -> SplitResult:
     url = None
     with suppress(ValueError):
         if isinstance(text, str) and re.fullmatch(r"[^\s\\\x00-\x1f]+", text.strip()):

@@ -58,6 +58,10 @@ class Pace:
         """Start nothing before then."""
         self._next = max(self._next, until)
 
+    def held(self, now: float) -> float:
+        """Seconds for which no call may start, whatever happens."""
+        return max(self._next - now, 0.0)
+
     def accepted(self, start: Start, now: float) -> None:
         """Speed up: slowly just after a refusal, when the limit is near, and then ever faster."""
         self._proven = max(self._proven, start.level)
