@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
@@ -9,24 +10,28 @@ C = TypeVar("C", bound=type[Any])
 
 
 def quick_init(cls: C) -> C:
-    """Give a frozen, slotted dataclass an `__init__` of the same signature, at half the cost.
+    """Give a frozen, slotted dataclass an `__init__` of the same signature, at a third of the cost.
 
-    The standard one calls `object.__setattr__` for each field, and a run makes some twenty of
-    these objects. This one is generated the same way, but writes straight to the slots.
+    The standard one calls `object.__setattr__` for each field, and a run makes some twenty of these
+    objects. This one makes the object a thawed twin of its class while it assigns the fields.
     """
-    standard, scope, lines = cls.__init__, dict[str, Any](), []
-    names = standard.__code__.co_varnames[: standard.__code__.co_argcount]
-    given = dict(zip(reversed(names), reversed(standard.__defaults__), strict=False))
-    for field in fields(cls):
-        name = value = field.name
-        scope |= {f"set_{name}": vars(cls)[name].__set__, f"make_{name}": field.default_factory}
-        scope[f"default_{name}"] = given.get(name, field.default)
-        if not field.init:
-            value = f"default_{name}"
-        elif field.default_factory is not MISSING:
-            value = f"make_{name}() if {name} is default_{name} else {name}"
-        lines.append(f"set_{name}(self, {value})")
-    exec(f"def __init__({', '.join(names)}): {'; '.join(lines)}", scope)  # noqa: S102
+    if "t" in getattr(sys, "abiflags", ""):
+        return cls  # With no GIL, changing an object's class stops every other thread.
+    standard = cls.__init__
+    thawed = {name: getattr(object, name) for name in ("__setattr__", "__delattr__")}
+    scope = {"twin": type(cls.__name__, (cls,), {"__slots__": (), **thawed}), "cls": cls}
+    scope |= {"become": vars(object)["__class__"].__set__, "standard": standard}
+    names = ", ".join(standard.__code__.co_varnames[: standard.__code__.co_argcount])
+    lines = [f"if self.__class__ is not cls: return standard({names})", "become(self, twin)"]
+    for field, default in zip(reversed(fields(cls)), standard.__defaults__[::-1], strict=False):
+        if field.default_factory is not MISSING:
+            scope |= {f"no_{field.name}": default, f"make_{field.name}": field.default_factory}
+            lines.append(f"if {field.name} is no_{field.name}: {field.name} = make_{field.name}()")
+    lines += [
+        *(f"self.{field.name} = {field.name}" for field in fields(cls)),
+        "self.__class__ = cls",
+    ]
+    exec("\n    ".join([f"def __init__({names}):", *lines]), scope)  # noqa: S102
     cls.__init__ = scope["__init__"]
     for copied in ("__defaults__", "__annotations__", "__qualname__"):
         setattr(cls.__init__, copied, getattr(standard, copied))

@@ -149,7 +149,8 @@ class Asking(Run):
             return Replied(own_copy(message) if message.extra else message, reply.truncated, False)
         # With no call left, this was the model's chance to answer after the last allowed one.
         spent = self.meter.calls_left() == 0
-        return Replied(_tidied(message, self.state.history), reply.truncated, spent)
+        used = {call.id for earlier in self.state.history for call in earlier.tool_calls}
+        return Replied(_tidied(message, used), reply.truncated, spent)
 
     def _resolve(self, model: Model | str | None) -> Model:
         if (swap := substitute.get()) is not None:
@@ -161,9 +162,9 @@ def joined(*parts: str | None) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _tidied(message: Message, history: list[Message]) -> Message:
+def _tidied(message: Message, used: set[str]) -> Message:
     """The run's own copy, with an id of its own for each call, and the arguments parsed."""
-    calls, used = [], {call.id for earlier in history for call in earlier.tool_calls}
+    calls = []
     for call in message.tool_calls:
         call_id, arguments, number = call.id, call.arguments, len(used)
         while not call_id or call_id in used:

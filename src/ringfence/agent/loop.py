@@ -13,6 +13,7 @@ from typing import Any
 from ringfence._messages import Message
 from ringfence.agent.asking import Asking, OutOfTurns, joined
 from ringfence.agent.calls import Calls
+from ringfence.agent.durable_calls import DurableCalls
 from ringfence.agent.hooks import wrapped
 from ringfence.agent.interrupt import Interrupt
 from ringfence.agent.journal import Paused, conversation_id
@@ -40,7 +41,7 @@ class Loop(Asking):
         async with self.ctx:
             result = await (self._through_hooks if self.spec.on_run else self._converse)(prompt)
         # Without a handler, Python would print it for a user who has set up no logging.
-        if result.problem is not None and log.hasHandlers():
+        if result.stop_reason != "done" and result.problem and log.hasHandlers():
             where = self.spec.name, self.ctx.id, result.stop_reason, result.problem.code
             log.warning("%s in context %s stopped short: %s (%s).", *where)
         return result
@@ -83,7 +84,11 @@ class Loop(Asking):
         try:
             while not inner.closing(self.ctx):
                 if state.steps:
-                    await Calls(self, await self.find_tools() if tools is None else tools).finish()
+                    tools = await self.find_tools() if tools is None else tools
+                    if journal is not None and journal.durable:
+                        await DurableCalls(self, tools, journal).finish()
+                    else:
+                        await Calls(self, tools).finish()
                 elif state.reply is not None:
                     if ended := self._judge(state.reply):
                         return ended

@@ -37,7 +37,17 @@ class Audience(Protocol):
 class Run:
     """All that belongs to one run. The agent holds none of it."""
 
-    __slots__ = ("agent", "audience", "caller", "ctx", "journal", "meter", "spec", "state")
+    __slots__ = (
+        "_debug",
+        "agent",
+        "audience",
+        "caller",
+        "ctx",
+        "journal",
+        "meter",
+        "spec",
+        "state",
+    )
 
     def __init__(
         self, agent: object, spec: Spec, ctx: RequestContext | None, journal: Journal | None
@@ -52,10 +62,11 @@ class Run:
         self.ctx = RequestContext() if caller is None else inner.prepare_run(caller)
         self.meter = inner.meter(self.ctx)
         self.state = State()
+        self._debug = log.isEnabledFor(logging.DEBUG)
 
     def note(self, entry: Entry) -> None:
         """The one way in which a run's state changes."""
-        if log.isEnabledFor(logging.DEBUG):
+        if self._debug:
             self._log(entry)
         entry.fold(self.state)
         if self.audience is not None:

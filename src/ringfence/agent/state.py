@@ -38,6 +38,9 @@ class Step:
         self.sub: State | None = None
         self.result: Message | None = None
 
+    def start(self) -> None:
+        self.repeatable = False
+
     def outcome(self) -> Message:
         """Its result, or what is true of it if the run stops here."""
         text = NOT_RUN if self.repeatable is None else UNKNOWN
@@ -75,7 +78,8 @@ class State:
         self.spent = False
 
     def close_turn(self) -> None:
-        self.history += [step.result or step.outcome() for step in self.steps]
+        for step in self.steps:
+            self.history.append(step.result or step.outcome())
         self.steps = ()
 
     def messages(self) -> tuple[Message, ...]:
