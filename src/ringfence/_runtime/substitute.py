@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, TypeAlias
@@ -16,4 +17,13 @@ def empty_context() -> Context:
     context = Context()
     if (swap := substitute.get()) is not None:
         context.run(substitute.set, swap)
+    return context
+
+
+def run_context() -> Context:
+    """`empty_context` for one run, which stays in its caller's trace. A worker must not."""
+    context = empty_context()
+    otel: Any = sys.modules.get("opentelemetry.context")  # If not loaded, there is no trace.
+    if hasattr(otel, "attach"):
+        context.run(otel.attach, otel.get_current())
     return context

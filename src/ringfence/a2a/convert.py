@@ -13,6 +13,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from pydantic_core import to_jsonable_python
 
 from ringfence.agent import RunHandle
+from ringfence.agent.registry.handle import times
 from ringfence.errors import ConflictError, UsageError
 from ringfence.models import Image
 from ringfence.models.formats.wire import mend
@@ -100,7 +101,7 @@ async def ended(run: RunHandle[Any], opening: Opening) -> Task:
         else:
             why = f"The agent stopped short ({result.stop_reason})."
     task.status.CopyFrom(TaskStatus(state=state, message=_said(task, why) if why else None))
-    task.status.timestamp.FromMicroseconds(int(run._ended_at * 1e6))
+    task.status.timestamp.FromMicroseconds(int(times(run)[1] * 1e6))
     return task
 
 

@@ -3,10 +3,9 @@
 from ringfence.agent.agent import Agent
 from ringfence.agent.conversations.conversation import Conversation
 from ringfence.agent.events import Event
-from ringfence.agent.handle import RunHandle
 from ringfence.agent.hooks import Hook
 from ringfence.agent.problems import Problem
-from ringfence.agent.registry import RunRegistry
+from ringfence.agent.registry import RunHandle, RunRegistry
 from ringfence.agent.results import RunResult
 from ringfence.agent.stream import Stream
 

@@ -1,4 +1,4 @@
-"""A registry's run as server-sent events."""
+"""A run as server-sent events."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from typing import Any
 
 from ringfence.agent import Event, RunRegistry
 from ringfence.context import RequestContext
-from ringfence.errors import LimitError, UsageError
+from ringfence.durable import DurableRuns
+from ringfence.durable.inner import checked_events
+from ringfence.errors import LimitError, NotFoundError, UsageError
 
 
 def server_sent_events(
     ctx: RequestContext,
-    registry: RunRegistry,
+    registry: RunRegistry | DurableRuns,
     id: str,
     *,
     last_event_id: str | None = None,
@@ -28,7 +30,7 @@ def server_sent_events(
 
     Args:
         ctx: The reader's request, which must have the run's owner.
-        registry: Where the run is.
+        registry: Where the run is. For `DurableRuns`, this call waits for one read of the store.
         id: The run's id.
         last_event_id: The request's `Last-Event-ID` header. With none, the run is replayed whole.
         heartbeat: Seconds of silence before a comment is sent, to keep the connection open.
@@ -43,6 +45,8 @@ def server_sent_events(
         raise UsageError(f"Last-Event-ID is {after!r:.40}. Send the id of the last event, or none.")
     if not (isinstance(heartbeat, int | float) and heartbeat > 0):
         raise UsageError(f"heartbeat is {heartbeat!r:.40}. Use a number of seconds above 0.")
+    if isinstance(registry, DurableRuns):
+        return _frames(checked_events(registry, ctx, id, int(after)), heartbeat)
     return _frames(registry.events(ctx, id, after=int(after)), heartbeat)
 
 
@@ -50,8 +54,8 @@ async def _frames(
     events: AsyncGenerator[Event[Any], None], heartbeat: float
 ) -> AsyncGenerator[bytes, None]:
     async def read() -> Event[Any] | None:
-        # A reader who has fallen too far behind is cut off, and is told why on reconnecting.
-        with suppress(LimitError):
+        # A reader who is too far behind, or whose run is gone, is told why on reconnecting.
+        with suppress(LimitError, NotFoundError):
             return await anext(events, None)
         return None
 

@@ -7,43 +7,45 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
-from os import urandom
-from threading import Lock, Thread
+from threading import Lock
 from time import time
-from typing import Generic
+from typing import Any, Generic, TypeAlias
 
-from ringfence._runtime.loops import call_in, running_loop
-from ringfence.agent.events import Event
+from ringfence._runtime.host import LoopHost
+from ringfence._runtime.loops import call_in, running_loop, wake
+from ringfence.agent.events import Event, plain
+from ringfence.agent.registry.keeping import Failure
+from ringfence.agent.registry.work import Work
 from ringfence.agent.results import RunResult, T_co
-from ringfence.agent.state import StopReason
-from ringfence.agent.stream import Stream
 from ringfence.context import RequestContext
-from ringfence.errors import ContextClosedError, LimitError, ModelError, UsageError
+from ringfence.errors import ContextClosedError, LimitError, UsageError
+from ringfence.store import Store
 
 log = logging.getLogger("ringfence")
+# Frees the run's place, and gives its result as it is to be kept.
+Retire: TypeAlias = Callable[[RunResult[Any]], RunResult[Any]]
 
 
 class RunHandle(Generic[T_co]):
     """A run in a `RunRegistry`. Get it from there. Any thread or event loop may use it."""
 
-    def _open(self, ctx: RequestContext, max_events: int) -> None:
-        self._id = urandom(16).hex()
-        self._ctx = ctx
+    def _open(self, ctx: RequestContext, id: str, max_events: int, store: Store | None) -> None:
+        self._id, self._ctx, self._store = id, ctx, store
         self._lock = Lock()
         self._events: deque[Event[T_co]] = deque(maxlen=max_events)
         self._seq = 0
-        self._cancelled = False
-        self._ended_at = 0.0
-        self._outcome: RunResult[T_co] | None = None
+        self._cancelled = self._erased = False
+        self._began_at, self._ended_at = time(), 0.0
         self._result: RunResult[T_co] | None = None
-        self._error: BaseException | None = None
+        self._failure: Failure | None = None
         self._waiters: set[asyncio.Future[None]] = set()
         self._task: asyncio.Task[None] | None = None  # The loop holds tasks only weakly.
 
     @property
     def id(self) -> str:
-        """A random id, by which its owner finds it again."""
+        """The id by which its owner finds it again."""
         return self._id
 
     @property
@@ -55,11 +57,11 @@ class RunHandle(Generic[T_co]):
         """Wait for the run's result. Cancelling the wait leaves the run going.
 
         A cancelled run gives a result whose `stop_reason` is `cancelled`. A run that raised, say a
-        `ModelError`, raises the same here.
+        `ModelError`, raises a copy of that here.
         """
         result = await self._end()
-        if self._error is not None:
-            raise self._error.with_traceback(self._traceback)  # Or each reader would lengthen it.
+        if self._failure is not None:
+            raise self._failure.error(result)
         return result
 
     async def _end(self) -> RunResult[T_co]:
@@ -73,7 +75,8 @@ class RunHandle(Generic[T_co]):
             if (event := self._next(after)) is None:
                 return
             after = event.seq
-            yield event
+            # Each reader has its own, since the rest of an event cannot be changed.
+            yield replace(event, data=plain(event.data)) if event.type == "data" else event
 
     def _next(self, after: int) -> Event[T_co] | None:
         with self._lock:
@@ -106,70 +109,50 @@ class RunHandle(Generic[T_co]):
             self._seq, self._result = event.seq, event.result
             waiters, self._waiters = self._waiters, set()
         for waiter in waiters:
-            call_in(waiter.get_loop(), _wake, waiter)
+            call_in(waiter.get_loop(), wake, waiter)
 
-    def _start(self, stream: Stream[T_co], context: Context, retire: Callable[[], None]) -> None:
+    def _start(self, work: Work, context: Context, retire: Retire) -> None:
         def launch() -> asyncio.Task[None]:
-            self._task = task = asyncio.create_task(self._drive(stream), context=context)
+            self._task = task = asyncio.create_task(self._drive(work), context=context)
             # A callback, because a task that is cancelled before its first step runs no code.
-            task.add_done_callback(partial(self._finish, retire), context=context)
+            task.add_done_callback(partial(self._finish, work, retire), context=context)
             return task
+
+        async def hosted() -> None:
+            await asyncio.wait([launch()])
 
         if running_loop() is not None:
             launch()
-            return
-        loop = None
-        try:
-            # Here, since a failure on the new thread would leave a run that never ends.
-            loop = asyncio.new_event_loop()
-            Context().run(Thread, target=_host, args=(loop, launch), daemon=True).start()
-        except (OSError, RuntimeError) as error:
-            if loop is not None:
-                loop.close()
-            raise LimitError(
-                "No thread or file descriptor is left for the run. Start it on an event loop."
-            ) from error
+        else:  # A loop for each, so that a run which blocks its own stalls no other.
+            Context().run(LoopHost("ringfence-run", linger=0).submit, hosted)
 
-    async def _drive(self, stream: Stream[T_co]) -> None:
-        async with self._ctx, stream:
-            async for event in stream:
-                if event.result is None:
-                    self._publish(event)
-                else:
-                    self._outcome = event.result  # Shown once the request has closed.
+    async def _drive(self, work: Work) -> None:
+        async with self._ctx:
+            await work.run(self._publish)
 
-    def _finish(self, retire: Callable[[], None], task: asyncio.Task[None]) -> None:
-        retire()  # First, so that whoever sees the run end also finds its place free.
+    def _finish(self, work: Work, retire: Retire, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, ContextClosedError) and self._cancelled:
             error = None
         if error is not None:
-            log.error("The run %s failed", self._id, exc_info=error)
-            self._error, self._traceback = error, error.__traceback__
-        result = error.result if isinstance(error, ModelError) else None if error else self._outcome
-        if result is None:
-            reason: StopReason = "error" if error else "cancelled"
-            result = RunResult(reason, "", (), self._ctx.usage, None, None)
+            log.error("The run %r failed", self._id, exc_info=error)
+            self._failure = Failure(error)
         self._task, self._ended_at = None, time()
-        self._ctx.close()  # Still open if the task never began.
+        self._close()  # Still open if the task never began.
+        result = retire(work.result(error))  # First, so whoever sees the end finds its place free.
         self._publish(Event(self._seq + 1, "done", result.text, result=result))
 
     def _cancel(self) -> None:
         self._cancelled = True
+        self._close()
+
+    def _close(self) -> None:
         try:
             self._ctx.close()
-        except Exception:  # The run is cancelled all the same, and the fault is not the caller's.
-            log.exception("An on_close callback of the run %s failed", self._id)
+        except Exception:  # The run is over all the same, and the fault is not the caller's.
+            log.exception("An on_close callback of the run %r failed", self._id)
 
 
-def _host(loop: asyncio.AbstractEventLoop, launch: Callable[[], asyncio.Task[None]]) -> None:
-    async def main() -> None:
-        await asyncio.wait([launch()])
-
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.run(main())
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+def times(run: RunHandle[Any]) -> tuple[float, float]:
+    """For the layers above: the `time.time()` of the run's start, and of its end or else 0."""
+    return run._began_at, run._ended_at
