@@ -17,8 +17,8 @@ from ringfence import (
     RunRegistry,
     ToolCall,
 )
-from ringfence.agent import handle
-from ringfence.agent import registry as module
+from ringfence.agent import Event, RunHandle
+from ringfence.agent.registry import handle, table
 from ringfence.errors import (
     ConflictError,
     ContextClosedError,
@@ -233,7 +233,7 @@ async def test_ended_runs_make_room_and_live_ones_do_not(ada):
 
 async def test_only_ended_runs_expire_and_they_are_freed(ada, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(module, "monotonic", lambda: now[0])
+    monkeypatch.setattr(table, "monotonic", lambda: now[0])
     async with RunRegistry(ttl=10) as runs:
         live, ended = runs.start(Gated().agent, "hi", ctx=ada), runs.start(QUICK, "hi", ctx=ada)
         await ended.result()
@@ -259,7 +259,7 @@ def test_two_threads_cannot_both_take_the_last_place(ada):
                 both.abort()
             super().__setitem__(key, value)
 
-    runs._runs = Slow()
+    runs._table.runs = Slow()
     agent = Agent(model=ScriptedModel(["x"], latency=60))
     with ThreadPoolExecutor(2) as pool:
         starts = [pool.submit(runs.start, agent, "hi", ctx=ada) for _ in range(2)]
@@ -268,9 +268,9 @@ def test_two_threads_cannot_both_take_the_last_place(ada):
 
 
 async def test_an_event_published_as_a_reader_begins_to_wait_wakes_it(ada):
-    run = module.RunHandle()
-    run._open(ada, 10)
-    publisher = threading.Thread(target=run._publish, args=(module.Event(1, "text"),))
+    run = RunHandle()
+    run._open(ada, "id", 10, None)
+    publisher = threading.Thread(target=run._publish, args=(Event(1, "text"),))
 
     class Slow(set):
         def add(self, waiter):
@@ -356,7 +356,7 @@ def test_bad_limits_are_refused(name, value):
 
 async def test_shared_state_is_touched_only_under_its_lock(ada, monkeypatch):
     runs, gated = RunRegistry(), Gated()
-    in_registry = watch(runs, "_runs", "_expiry")
+    in_registry = watch(runs, "_table")
     run = runs.start(gated.agent, "hi", ctx=ada)
     in_run = watch(run, "_events", "_waiters")
     with pytest.raises(TimeoutError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ringfence._runtime.substitute import empty_context
+from ringfence._runtime.substitute import run_context
 from ringfence.agent.conversations.records import busy
 from ringfence.agent.conversations.value import check_size
 from ringfence.durable.attempt import reservation
@@ -60,7 +60,7 @@ async def open_run(
                     worker.free(key)
                     raise
                 slot.attempt.leaving = slot.leaving
-                worker.launch(key, slot, empty_context())
+                worker.launch(key, slot, run_context())
                 return story, False
             if not refused:
                 await books.commit(story, change, *(reserved[1:] if reserved else ()))

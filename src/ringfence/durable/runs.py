@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, get_args
 
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.loops import call_in, running_loop
-from ringfence._runtime.substitute import empty_context
+from ringfence._runtime.substitute import run_context
 from ringfence.agent import Agent
 from ringfence.agent.agent import Prompt, as_message
 from ringfence.agent.events import SomeEvent
@@ -203,7 +203,7 @@ class DurableRuns:
         key = _key(ctx, id)
         while True:
             drive = self._crew.drive(key, slot := Slot())
-            task = asyncio.create_task(drive, context=empty_context())
+            task = asyncio.create_task(drive, context=run_context())
             try:
                 story = await asyncio.shield(task)
             except asyncio.CancelledError:
@@ -234,7 +234,7 @@ class DurableRuns:
 
     async def _hand_on(self, key: Key) -> None:
         if self._engine is None and (worker := self._worker) is not None:
-            call_in(worker.loop, worker.offer, key, empty_context())
+            call_in(worker.loop, worker.offer, key, run_context())
         await send(self._engine, key)
 
 

@@ -60,6 +60,7 @@ def sharing(result: RunResult[Any], kept: Iterable[RunResult[Any]]) -> RunResult
         end = min(len(old), len(new))
         # The ends tell one conversation from another without reading it all.
         if end and old[0] == new[0] and old[end - 2 : end] == new[end - 2 : end]:
-            same = (a if a == b and a.order == b.order else b for a, b in zip(old, new, strict=False))
+            pairs = zip(old, new, strict=False)
+            same = (a if a == b and a.order == b.order else b for a, b in pairs)
             return replace(result, messages=(*same, *new[end:]))
     return result
