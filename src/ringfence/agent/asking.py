@@ -19,6 +19,7 @@ from ringfence.agent.spec import add_tool
 from ringfence.agent.state import Replied, StopReason
 from ringfence.context import active_model, inner
 from ringfence.errors import ModelError, UsageError
+from ringfence.limits.inner import within
 from ringfence.models.prices import priced, require_price
 from ringfence.tools import Tool
 from ringfence.tools import inner as tool_inner
@@ -123,7 +124,7 @@ class Asking(Run):
         if meter.limits_cost:
             require_price(model)
         try:
-            answer = quota.respond(self.ctx, model, request) if quota else model.respond(request)
+            answer = within(quota, self.ctx, model, request) if quota else model.respond(request)
             reply = await answer
         except (ModelError, asyncio.CancelledError) as error:
             if isinstance(part := getattr(error, "partial", None), ModelReply):

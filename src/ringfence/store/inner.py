@@ -36,6 +36,7 @@ __all__ = [
     "Key",
     "Lease",
     "LeaseLost",
+    "attached",
     "erased_at",
     "journals",
     "on_erase",
@@ -60,6 +61,7 @@ class Journals:
         self._listeners: weakref.WeakKeyDictionary[Any, Callable[[Any, str], object]]
         self._listeners = weakref.WeakKeyDictionary()
         self._served = ""
+        self._attached: dict[object, Any] = {}
 
     def lease(self, key: Key, seconds: float, on_lost: Callable[[], object] | None = None) -> Lease:
         """A claim for a `Change` to take. It is then renewed until its release or `drop`."""
@@ -163,6 +165,13 @@ def journals(store: Store) -> Journals:
     if store._journals is None:
         vars(store).setdefault("_journals", Journals(store))  # Of two racers, one is kept.
     found: Journals = store._journals
+    return found
+
+
+def attached(store: Store, make: Callable[[], T]) -> T:
+    """The one object that `make` gives for this store. It lives as long as the store does."""
+    kept = journals(store)._attached
+    found: T = kept[make] if make in kept else kept.setdefault(make, make())
     return found
 
 
