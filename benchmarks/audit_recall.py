@@ -1,6 +1,6 @@
 """How many real, fixed leaks `ringfence audit` finds, each at the commit before its fix.
 
-Run: python benchmarks/audit_recall.py CLONES [tune|report]
+Run: python benchmarks/audit_recall.py CLONES [tune|first|second]
 CLONES is a folder with a git clone of each project in audit_leaks.toml, named as the project is.
 A leak counts if it is high or medium, and among the whole repository's first 20 findings.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from ringfence.audit.project import audit
 
-LEAKS = tomllib.loads(Path(__file__).with_name("audit_leaks.toml").read_text())["leaks"]
+PROJECTS = tomllib.loads(Path(__file__).with_name("audit_leaks.toml").read_text())
+LEAKS = PROJECTS["leaks"]
 FIRST, TARGET = 20, 0.8
 
 
@@ -58,9 +59,9 @@ def main():
         print(__doc__)
         return 0
     met = True
-    for half in sys.argv[2:] or ("tune", "report"):
-        found = [measure(Path(sys.argv[1]), leak) for leak in LEAKS if leak["half"] == half]
-        print(f"{half}: {sum(found)} of {len(found)}; the target is {TARGET:.0%}\n")
+    for name in sys.argv[2:] or ("tune", "first", "second"):
+        found = [measure(Path(sys.argv[1]), leak) for leak in LEAKS if leak["set"] == name]
+        print(f"{name}: {sum(found)} of {len(found)}; the target is {TARGET:.0%}\n")
         met &= sum(found) >= TARGET * len(found)
     return 0 if met else 1
 

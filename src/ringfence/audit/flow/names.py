@@ -108,6 +108,13 @@ class Program:
         owner, rest = self.resolve(root, use.ref, op in ("rebind", "reset", "count"))
         if op in READS:
             return owner, rest
+        if (
+            isinstance(root, Symbol)
+            and root.kind == "class"
+            and len(use.ref) == 1
+            and _is_local(root)
+        ):
+            return None, ()  # It is set on this call's own class, and not on a base.
         if not owner and use.ref[1:] and use.ref[0] not in (SUPER, "__class__", *ITEMS):
             if isinstance(root, Value) and root.kind == "self" and (cls := root.scope.parent):
                 made = replace(cls.add(use.ref[0], "object", use.line), refs=[()])
@@ -225,5 +232,10 @@ def is_single(symbol: Symbol) -> bool:
         return bool(made) and "called-late" not in owner.marks and "inherited" not in symbol.marks
     if "closure" in symbol.marks:
         return "app-factory" in owner.marks
-    local = owner.kind in ("class", "function") and owner.parent and owner.parent.kind == "function"
-    return not local or "default" in symbol.marks
+    return not _is_local(owner) or "default" in symbol.marks
+
+
+def _is_local(symbol: Symbol) -> bool:
+    """Whether it is a class or function that is made anew by each call of another."""
+    inside = symbol.parent and symbol.parent.kind == "function"
+    return bool(inside) and symbol.kind in ("class", "function")

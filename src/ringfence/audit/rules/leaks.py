@@ -109,12 +109,13 @@ class Judge:
             communal=(pooled and any(use.method in ("remove", "discard") for use in state.drops))
             or (EACH in store.ref and not store.way and not aliases.is_fixed(symbol)),
         )
-        if is_single(symbol) and not (store.way and "instance" in symbol.marks):
+        if store.of_class or (is_single(symbol) and not (store.way and "instance" in symbol.marks)):
             severity = signs.of_a_global()
         elif readers or signs.read:
             severity = signs.of_an_attribute()
         else:  # A subclass or a template may read it.
-            severity = "medium" if signs.is_certain and symbol.short[0] != "_" else ""
+            sure = store.life == Life.LONG and any(map(is_request, write.scope.parameters))
+            severity = "medium" if sure and symbol.short[0] != "_" else ""
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
         readers = list(dict.fromkeys([*later, *others, *readers]))

@@ -25,10 +25,6 @@ class Signs:
         more = 2 * self.caller + self.personal + 2 * self.waits + self.read
         return more - 3 * self.pooled - (self.life < Life.LONG) - (self.distance > NEAR)
 
-    @property
-    def is_certain(self) -> bool:
-        return self.life == Life.LONG and self.caller == Caller.REQUEST
-
     def of_a_global(self) -> str:
         doubtful = self.caller == Caller.UNSEEN and self.distance > NEAR
         return "medium" if self.communal or doubtful else "high"

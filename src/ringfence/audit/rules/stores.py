@@ -24,6 +24,7 @@ class Store:
     ref: Ref  # The steps from the variable to what is written.
     life: Life
     way: aliases.Way | None = None  # How the writer came by the object, if not by its name.
+    of_class: bool = False  # It is reached through `self`, but belongs to the class.
 
 
 def stores(analysis: Analysis) -> Iterator[Store]:
@@ -60,7 +61,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
         if not symbol or borrowed:
             continue
         if _changes_the_class(use, symbol):
-            yield Store(use, symbol, use.ref, Life.LONG)
+            yield Store(use, symbol, use.ref, Life.LONG, of_class=True)
         elif not (building and "instance" in symbol.marks and not use.ref[1:]):
             yield Store(use, symbol, use.ref, life_of(symbol))
 

@@ -1,0 +1,38 @@
+"""Prints a seeded sample of 50 high findings, with their code, to be labelled.
+
+Run: python benchmarks/audit_precision.py CLONES
+CLONES is a folder with a git clone of each project under [untuned] in audit_leaks.toml.
+"""
+
+import linecache
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from audit_recall import PROJECTS, check_out
+
+from ringfence.audit.project import audit
+
+
+def main():
+    if not sys.argv[1:]:
+        print(__doc__)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        high = []
+        for project, commit in PROJECTS["untuned"].items():
+            name = project.split("/")[1]
+            check_out(Path(sys.argv[1], name), commit, Path(folder, name))
+            high += [f for f in audit([Path(folder, name)]).findings if f.severity == "high"]
+        print(f"{len(high)} high findings")
+        for number, finding in enumerate(random.Random(0).sample(high, 50), 1):
+            print(f"{number}. {finding.rule} {finding.name}")
+            steps = [(step.text, step.place) for step in finding.flow if step.role != "through"]
+            for text, (file, line, _) in steps or [("written", at) for at in finding.writers[:2]]:
+                code = linecache.getline(str(file), line).strip()
+                print(f"   {text} ({file.relative_to(folder)}:{line}): {code}")
+
+
+if __name__ == "__main__":
+    main()
