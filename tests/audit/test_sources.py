@@ -1,6 +1,8 @@
 """Which files are read, and in which encodings."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -98,3 +100,16 @@ def test_a_file_is_read_once_however_it_is_reached(tmp_path):
     (tmp_path / "pkg/b.py").symlink_to("a.py")
     (tmp_path / "pkg/loop").symlink_to(tmp_path)
     assert found(tmp_path, ".", "pkg", "pkg/../pkg/a.py") == ["pkg/a.py"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a limit on memory.")
+def test_a_file_that_needs_more_memory_says_so(tmp_path):
+    write(tmp_path, {"flat.py": "x = [" + "1," * 1_000_000 + "]", "good.py": FAULT})
+    program = (
+        "import resource; from ringfence.cli import main\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (300 << 20, 300 << 20)); main()"
+    )
+    command = [sys.executable, "-c", program, "audit", tmp_path]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "flat.py:1: not read: there is not enough memory" in output
+    assert "good.café" in output

@@ -194,3 +194,47 @@ def test_file_names_stay_text_on_any_terminal(tmp_path, form):
 def test_printable_spells_out_what_a_terminal_would_obey():
     assert printable("\x1b[2J\r\x07\x9b\u202e\ud800") == r"\x1b[2J\r\x07\x9b\u202e\ud800"
     assert printable("naïve 👩‍💻\t[red]\n") == "naïve 👩‍💻\t[red]\n"
+
+
+ROUTE = """\
+def keep(value):
+    SEEN.append(value)
+@api.get("/")
+def route(request):
+    note(SEEN, request.user)  # 🙂
+def note(some, who):
+    some.append(who)
+def show():
+    return SEEN
+SEEN = []
+"""
+
+
+def test_a_finding_shows_the_path_of_the_value(tmp_path):
+    write(tmp_path, {"my app/app.py": ROUTE})
+    [finding] = json.loads(run(".", "--format", "json").output)["findings"]
+    assert [(step["role"], step["line"], step["text"]) for step in finding["flow"]] == [
+        ("source", 4, "comes from request, an argument of app.route"),
+        ("through", 6, "is passed to app.note as who"),
+        ("through", 5, "app.SEEN is passed to note"),
+        ("kept", 7, "kept in app.SEEN by app.note"),
+        ("read", 9, "read by app.show, for any request"),
+    ]
+
+
+def test_sarif_has_what_github_requires(tmp_path):
+    write(tmp_path, {"my app/app.py": ROUTE + "x = 1  # ringfence: ignore\n"})
+    report = sarif(".")
+    assert report["$schema"].endswith("sarif-2.1.0.json")
+    [only] = report["runs"]
+    for rule in only["tool"]["driver"]["rules"]:
+        assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
+    [result] = only["results"]
+    assert only["tool"]["driver"]["rules"][result["ruleIndex"]]["id"] == result["ruleId"]
+    for related in result["relatedLocations"]:
+        function = related["message"]["text"].split()[-1]
+        assert f"[{function}]({related['id']})" in result["message"]["text"]
+    steps = result["codeFlows"][0]["threadFlows"][0]["locations"]
+    region = steps[2]["location"]["physicalLocation"]["region"]
+    assert region == {"startLine": 5, "startColumn": 5, "endLine": 5, "endColumn": 35}
+    assert only["invocations"][0]["toolExecutionNotifications"][0]["level"] == "warning"

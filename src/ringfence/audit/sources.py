@@ -20,7 +20,7 @@ _PARSER_BYTES = 800  # What the parser takes for each character of dense source,
 # It also takes in near misses, so that they can be reported.
 _IGNORE = re.compile(
     r"#\s*(?:(?P<well_formed>ringfence:\s*ignore(?:\s*\[(?P<rules>[^\]]*)\]|(?![\w-]|\s*[\[(])))"
-    r"|(?i:ringfence\s*:\s*(ig|no|dis|skip)|ring-?fence[\s-]+ignore\b))"
+    r"|(?i:ringfence\s*:\s*(ig|ingo|no|dis|skip)|ring-?fence[\s-]+ignore\b))"
 )
 
 

@@ -76,7 +76,8 @@ class Judge:
     ) -> Leak | None:
         write, symbol, aliases = store.write, store.symbol, self._analysis.aliases
         readers = self._analysis.readers.of(symbol, store.ref)
-        later, waits = self._analysis.readers.after(write, readers, _passers(way))
+        passers = _passers(way)
+        later, waits = self._analysis.readers.after(write, readers, passers)
         others = [use for use in readers if use.scope is not write.scope]
         lazy = not store.ref and state.is_lazy(write)
         distance = way.distance if way else 0
@@ -118,6 +119,7 @@ class Judge:
             severity = "medium" if sure and symbol.short[0] != "_" else ""
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
+        others.sort(key=lambda use: use.scope in passers)
         readers = list(dict.fromkeys([*later, *others, *readers]))
         return (
             Leak(store, severity, signs.weight - bool(store.way), way, readers)
