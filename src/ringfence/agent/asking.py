@@ -65,6 +65,7 @@ class Asking(Run):
         return tools
 
     async def prepare(self, base: str, tools: Mapping[str, Tool]) -> ModelRequest:
+        """This turn's request, for an agent whose instructions, tools or model may vary."""
         spec, ctx = self.spec, self.ctx
         instructions, offered = base, spec.offered
         for part in spec.instructions:
@@ -75,10 +76,13 @@ class Asking(Run):
             # An MCP server's own instructions come with its tools.
             theirs = dict.fromkeys(getattr(tool, "instructions", "") for tool in offered)
             instructions = joined(instructions, *theirs)
-        if spec.choose_model is None:
-            model = active_model.get(ctx=ctx) or spec.model
-        else:
-            model = self.chosen = await _called(spec.choose_model, ctx)
+        if spec.choose_model is not None:
+            self.chosen = await _called(spec.choose_model, ctx)
+        return self.request(instructions, offered)
+
+    def request(self, instructions: str, offered: tuple[Tool, ...]) -> ModelRequest:
+        spec = self.spec
+        model = self.chosen if spec.choose_model else active_model.get(ctx=self.ctx) or spec.model
         return ModelRequest(
             instructions,
             tuple(self.state.history),
@@ -156,7 +160,14 @@ class Asking(Run):
     def _resolve(self, model: Model | str | None) -> Model:
         if (swap := substitute.get()) is not None:
             model = swap(self.agent, model) or self.spec.model
-        return self.spec.resolve(model)
+        if isinstance(model, str):
+            return self.spec.names.get(model)
+        if model is None or not hasattr(model, "respond"):
+            raise UsageError(
+                f"The run has no model (got {type(model).__name__}). Give Agent(model=) or "
+                "RequestContext(model=) a Model, or a name such as 'ollama:qwen3'."
+            )
+        return model
 
 
 def joined(*parts: str | None) -> str:

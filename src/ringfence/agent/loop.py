@@ -103,9 +103,14 @@ class Loop(Asking):
                             raise Paused
                     if refusal := interrupt.reason or self.take_turn():
                         return Ended(refusal)
-                    tools = await self.find_tools() if spec.tools is None else spec.tools
-                    ask = self.through_hooks if spec.on_model else self.respond
-                    self.note(self.replied(await ask(await self.prepare(base, tools))))
+                    if spec.varies:
+                        tools = await self.find_tools() if spec.tools is None else spec.tools
+                        request = await self.prepare(base, tools)
+                    else:
+                        request = self.request(base, spec.offered)
+                    reply = await (self.through_hooks if spec.on_model else self.respond)(request)
+                    self.note(self.replied(reply))
+                    del reply  # Or a run that waits would hold the model's copy of its last turn.
         except OutOfTurns as stop:
             return Ended(stop.reason)
         except QuotaSpent as error:

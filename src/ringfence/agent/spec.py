@@ -30,11 +30,13 @@ class Spec:
     """What every run of one agent shares.
 
     Attributes:
+        varies: Whether anything must be asked for before each turn.
         base: The fixed text with which the instructions begin.
         tools: The tools by name, or `None` if they may differ from turn to turn.
     """
 
     name: str
+    varies: bool
     base: tuple[str, ...]
     instructions: tuple[Instruction, ...]
     sources: tuple[Tool | Toolset, ...]
@@ -53,16 +55,6 @@ class Spec:
     on_model: tuple[Step, ...]
     on_tool: tuple[Step, ...]
     names: ModelNames = field(default_factory=ModelNames)
-
-    def resolve(self, model: Model | str | None) -> Model:
-        if isinstance(model, str):
-            return self.names.get(model)
-        if model is None or not hasattr(model, "respond"):
-            raise UsageError(
-                f"The run has no model (got {type(model).__name__}). Give Agent(model=) or "
-                "RequestContext(model=) a Model, or a name such as 'ollama:qwen3'."
-            )
-        return model
 
 
 def build(
@@ -107,6 +99,7 @@ def build(
     varies = tool_filter is not None or len(fixed) < len(sources)
     return Spec(
         name=name,
+        varies=varies or chooses or len(base) < len(parts),
         base=base,
         instructions=parts[len(base) :],
         sources=sources,

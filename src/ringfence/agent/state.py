@@ -63,13 +63,12 @@ class State:
     )
 
     def __init__(self, earlier: Sequence[Message] = ()) -> None:
-        self.history = list(earlier)
+        self.history = [*earlier]
         self.earlier = len(earlier)
         self.number = 0
         self.clear()
 
     def clear(self) -> None:
-        del self.history[self.earlier :]
         self.steps: Sequence[Step] = ()
         self.reply: Replied | None = None
         self.ended: Ended | None = None
@@ -123,6 +122,7 @@ class Started:
 
     def fold(self, state: State) -> None:
         if len(state.history) > state.earlier:
+            del state.history[state.earlier :]
             state.clear()
         state.history.append(self.prompt)
 

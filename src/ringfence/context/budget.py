@@ -189,15 +189,13 @@ class Meter:
         return True
 
     def record(self, name: str, status: CallStatus) -> None:
-        with self.lock:
-            self._records.append((name, status))
-            if len(self._records) > MAX_CALL_RECORDS:
-                del self._records[0]
+        self._records.append((name, status))
+        if len(self._records) > MAX_CALL_RECORDS:
+            with self.lock:
+                del self._records[:-MAX_CALL_RECORDS]
 
     def calls(self) -> tuple[CallRecord, ...]:
-        with self.lock:
-            records = self._records.copy()
-        return tuple(CallRecord(*record) for record in records)
+        return tuple(CallRecord(*record) for record in self._records[-MAX_CALL_RECORDS:])
 
     def usage(self) -> Usage:
         with self.lock:
