@@ -55,7 +55,7 @@ async def test_the_pool_has_no_limit_of_its_own(server):
         return echo(request)
 
     server.play(when_all_are_here)
-    model = server.model(idle_timeout=20, max_retries=0)
+    model = server.model(idle_timeout=10, max_retries=0)
     replies = await asyncio.gather(*(ask(model, Message("user", str(n))) for n in range(150)))
     assert [reply.message.content for reply in replies] == [str(n) for n in range(150)]
 
@@ -238,11 +238,11 @@ def test_a_private_authority_is_trusted_only_when_named(private, tmp_path, monke
 
 
 FORKING = """
-import gc, os, sys
+import asyncio, gc, os, sys
 from ringfence import Agent
 from ringfence.models import OpenAIModel
 
-agent = Agent(model=OpenAIModel("m", base_url=sys.argv[1], max_retries=0, idle_timeout=20))
+agent = Agent(model=OpenAIModel("m", base_url=sys.argv[1], max_retries=0, idle_timeout=10))
 assert agent.run_sync("before").output == "before"
 for child in ("asks", "drops", "exits"):
     if not os.fork():
@@ -254,6 +254,16 @@ for child in ("asks", "drops", "exits"):
         sys.exit()
     assert os.wait()[1] == 0
     assert agent.run_sync("after").output == "after"
+
+# A loop of the program's own, which is still open in the child.
+with asyncio.Runner() as runner:
+    runner.run(agent.run("before"))
+    if not os.fork():
+        del agent
+        gc.collect()
+        os._exit(0)
+    os.wait()
+    runner.run(agent.run("after"))
 """
 
 
@@ -262,4 +272,4 @@ def test_sync_runs_share_a_connection_which_a_forked_child_leaves_alone(server):
     server.play(echo)
     done = subprocess.run([sys.executable, "-c", FORKING, server.url], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
-    assert [request.connection for request in server.requests] == [1, 2, 1, 1, 1]
+    assert [request.connection for request in server.requests] == [1, 2, 1, 1, 1, 3, 3]
