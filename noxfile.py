@@ -151,9 +151,16 @@ def installs(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def real_model(session: nox.Session) -> None:
-    """The command and both wire formats, against a real model server."""
+    """The command and every wire format, against a real model server."""
     session.install("-e", ".", *group("test", "real-model"))
     session.run("pytest", "-m", "real_model", "-s", "tests/real_model", *session.posargs)
+
+
+@nox.session(default=False)
+def live(session: nox.Session) -> None:
+    """A short check on each vendor whose key is set. It costs a few cents."""
+    session.install("-e", ".", *group("test"))
+    session.run("pytest", "-m", "live", "tests/live", *session.posargs)
 
 
 @nox.session(default=False, venv_backend="none")

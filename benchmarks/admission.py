@@ -8,6 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from aiohttp import web
+from figures import emit
 from model_server import chat, history
 
 TARGET = 1.5
@@ -67,19 +68,18 @@ async def measure(title, server, files):
     await runner.cleanup()
     ideal = 2 * files / (server.rate or server.width / server.latency)
     seconds = server.last - server.first
-    print(
-        f"{title}: {done} of {files} files; {seconds:.1f} s from the first request, "
-        f"{seconds / ideal:.2f} times the limit's own time (target {TARGET}); "
-        f"{server.refusals} refusals for {server.answers} answers"
-    )
     whole = done == files and command.returncode == 0
-    return whole and seconds <= TARGET * ideal and server.refusals < server.answers
+    emit(
+        f"{files} files through `ringfence run`, {title}",
+        f"all done within {TARGET}× the limit's time, with fewer refusals than answers",
+        f"{done} done in {seconds / ideal:.2f}×; {server.refusals} for {server.answers}",
+        whole and seconds <= TARGET * ideal and server.refusals < server.answers,
+    )
 
 
 async def main(files):
-    by_rate = await measure("30 requests a second", Server(0.05, rate=30), files)
-    by_width = await measure("5 at once", Server(0.2, width=5), files)
-    return 0 if by_rate and by_width else "A target was missed."
+    await measure("at 30 requests a second", Server(0.05, rate=30), files)
+    await measure("5 at once", Server(0.2, width=5), files)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The sections that run W, each subject in a process and an environment of its own."""
 
 import os
-from contextlib import ExitStack, contextmanager
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from tempfile import TemporaryDirectory
 
 from figures import digits, duration, in_turns
 from processes import PEERS, free_threaded, model_server, worker
@@ -44,20 +46,14 @@ def core(figures, peers=()):
             "floor sync": partial(team["floor"], "cpu", SLICE, "sync_tools"),
         }
         cpu = in_turns(15, variants | asking(team, "cpu", SLICE, "scripted"))
-        against_floor("cpu", "CPU per run of W", 2, {name: cpu[name] for name in team})
+        against_floor("cpu", "CPU per run of W", 1.25, {name: cpu[name] for name in team})
         if peers:
             against_fastest_peer(figures, "CPU per run of W", cpu, 0.1)
         measure = "W with a budget, and tools that suspend"
-        figures.ratio(measure, cpu["suspending"], cpu["floor"], 2.5, "the floor of plain W")
-        eager = cpu["floor eager"]
-        figures.other(
-            "CPU per run of W, the floor with eager tasks",
-            f"{duration(eager)}; ringfence takes {cpu['ringfence'] / eager:.2f}× that",
-        )
-        figures.other(
-            "CPU per run of W with sync tools",
-            f"{duration(cpu['sync'])}; the floor on `to_thread`, {duration(cpu['floor sync'])}",
-        )
+        figures.ratio(measure, cpu["suspending"], cpu["floor"], 2, "the floor of plain W")
+        measure, base = "W with sync tools", "the floor on `to_thread`"
+        figures.ratio(measure, cpu["sync"], cpu["floor sync"], 1.1, base, show=duration)
+        figures.columns["cpu"]["eager_floor"] = cpu["floor eager"]
 
         wall = in_turns(9, asking(ours, "at_once", 1000, "wall"))
         wall |= in_turns(1, asking(theirs, "at_once", 1000, "wall"))  # They take many seconds.
@@ -72,7 +68,7 @@ def core(figures, peers=()):
     # stand out from the allocator's steps.
     with workers((*OURS, *peers)) as team:
         memory = {n: ask("memory", 10_000 if n in OURS else 1000) for n, ask in team.items()}
-    against_floor("memory", "Memory per waiting run", 2.5, memory)
+    against_floor("memory", "Memory per waiting run", 1.75, memory)
 
 
 def peers(figures):
@@ -84,7 +80,27 @@ def http(figures):
     """W streamed from a server in another process: the client's CPU."""
     with model_server() as url, workers(("ringfence", *PEERS)) as team:
         cpu = figures.columns["http"] = in_turns(9, asking(team, "cpu", 0.3, "streamed", url))
-    against_fastest_peer(figures, "W streamed over HTTP, client CPU", cpu, 0.2)
+    against_fastest_peer(figures, "W streamed over HTTP, client CPU", cpu, 0.125)
+
+
+def durable(figures):
+    """W with each step saved to SQLite, against the bare commits, LangGraph and DBOS."""
+    with TemporaryDirectory() as folder, workers((*OURS, "langchain", "pydantic_ai")) as team:
+        paths = {name: f"{folder}/{name}.db" for name in team}
+        each = {n: partial(ask, "cpu", 0.3, "durable", paths[n]) for n, ask in team.items()}
+        each["together"] = partial(
+            team["ringfence"], "together", 200, "durable", paths["ringfence"]
+        )
+        cpu = in_turns(9, each)
+        with closing(sqlite3.connect(paths["ringfence"])) as db:
+            pages = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            disk = db.execute(f"SELECT ({pages}) / count(*) FROM ringfence_heads").fetchone()[0]
+    measure, bare = "A durable run of W", "the bare commits one by one"
+    figures.ratio(measure, cpu["ringfence"], cpu["floor"], 3, bare, show=duration)
+    figures.ratio(f"{measure}, 200 at once", cpu["together"], cpu["floor"], 1.5, bare)
+    best, base = min(cpu["langchain"], cpu["pydantic_ai"]), "the faster of LangGraph and DBOS"
+    figures.ratio(measure, cpu["ringfence"], best, 0.1, base, show=duration)
+    figures.target(f"{measure}, on disk", "at most 3 KB", f"{disk:,} bytes", disk <= 3000)
 
 
 def scale(figures):

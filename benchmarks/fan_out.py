@@ -11,6 +11,7 @@ import sys
 import time
 
 import psutil
+from figures import emit
 
 from ringfence import Agent, RequestContext, ToolCall, Usage, fan_out
 from ringfence.models import ScriptedModel
@@ -73,10 +74,9 @@ def main(count):
         map(float, subprocess.check_output([sys.executable, __file__, count, way]).split())
         for way in ("batch", "semaphore")
     )
-    print(f"{int(count):,} items: fan_out {ours:.2f} s of CPU, a bare semaphore {bare:.2f} s")
-    print(f"CPU ratio {ours / bare:.2f} (target: at most 1.25)")
-    print(f"Memory grew by {growth:.1f} MiB after the first tenth (target: flat, under 2 MiB)")
-    return ours / bare > 1.25 or growth >= 2
+    measure, ratio = f"{int(count):,} items through `fan_out`", ours / bare
+    emit(f"{measure}: CPU", "at most 1.25× a bare semaphore", f"{ratio:.2f}×", ratio <= 1.25)
+    emit(f"{measure}: memory", "grows by under 2 MiB", f"{growth:.1f} MiB", growth < 2)
 
 
 if __name__ == "__main__":

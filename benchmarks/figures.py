@@ -1,5 +1,6 @@
 """What a benchmark run has found, and how a figure is taken and written."""
 
+import json
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -55,3 +56,8 @@ class Figures:
     def other(self, measure, figure):
         self.others.append((measure, figure))
         print(f"{'':7}{measure}: {figure}", flush=True)
+
+
+def emit(measure, goal, figure, met):
+    """How a benchmark that runs in a process of its own reports one target."""
+    print(json.dumps({"measure": measure, "goal": goal, "figure": figure, "met": met}), flush=True)

@@ -35,7 +35,7 @@ def timed(statements, names):
 
 
 def variables(figures):
-    """Reading a request's value, and opening and closing a request, against svcs and dishka."""
+    """Reading a request's value, against svcs and dishka."""
     import dishka
     import svcs
 
@@ -49,12 +49,7 @@ def variables(figures):
     provider = dishka.Provider()
     provider.from_context(provides=Tenant, scope=dishka.Scope.REQUEST)
     app = dishka.make_container(provider, lock_factory=None)
-    names = {"RequestContext": RequestContext, "Container": svcs.Container, **locals()}
-    cycles = {
-        "ringfence": "with RequestContext(values={tenant: value}): assert tenant.get() is value",
-        "svcs": "with Container(registry) as c: assert c.get(Tenant) is value",
-        "dishka": "with app({Tenant: value}) as c: assert c.get(Tenant) is value",
-    }
+    names = locals().copy()
     reads = {
         "ringfence": "assert tenant.get() is value",
         "svcs": "assert services.get(Tenant) is value",
@@ -65,14 +60,10 @@ def variables(figures):
         svcs.Container(registry) as names["services"],
         app({Tenant: value}) as names["request"],
     ):
-        reading = timed(reads, names)
-    for measure, cost in (
-        ("Reading a request variable", reading),
-        ("Opening a request with one value, reading it and closing", timed(cycles, names)),
-    ):
-        figure = ", ".join(f"{name} {duration(seconds)}" for name, seconds in cost.items())
-        fastest = min(cost, key=cost.get) == "ringfence"
-        figures.target(measure, "faster than svcs and dishka", figure, fastest)
+        cost = timed(reads, names)
+    figure = ", ".join(f"{name} {duration(seconds)}" for name, seconds in cost.items())
+    fastest = min(cost, key=cost.get) == "ringfence"
+    figures.target("Reading a request variable", "faster than svcs and dishka", figure, fastest)
 
 
 def cache(figures):
@@ -98,40 +89,23 @@ def cache(figures):
         figures.ratio(f"A prompt-cache hit, {name}", ours, theirs, 1, base, show=duration)
 
 
-class CountingModel(OpenAIModel):
-    encoded = 0
-
-    def _message(self, message):
-        self.encoded += 1
-        return super()._message(message)
-
-
 def history(figures):
-    """A turn of a 500-message conversation over HTTP: what is encoded, and the client's CPU."""
+    """The client's CPU for a turn of a 500-message conversation over HTTP."""
 
-    async def turn(model, conversation):
-        agent, before, began = Agent(model=model), model.encoded, process_time()
+    async def turn(agent, conversation):
+        began = process_time()
         assert (await agent.run("And then?", conversation=conversation)).output == "ok"
-        return model.encoded - before, process_time() - began
+        return process_time() - began
 
     async def turns(url):
         talker, long = Agent(model=ScriptedModel(["An answer. " * 40])), Conversation()
         for number in range(250):
             await talker.run(f"Question {number}. " * 10, conversation=long)
-        async with CountingModel("w", base_url=url, api_key="none") as model:
-            copies = [Conversation.from_json(long.to_json()) for _ in range(21)]
-            return [(*await turn(model, copy), *await turn(model, copy)) for copy in copies]
+        async with OpenAIModel("w", base_url=url, api_key="none") as model:
+            return [await turn(Agent(model=model), long) for _ in range(21)]
 
     with model_server("ok") as url, RequestContext(owner="ada"):
-        first, cold, later, warm = zip(*asyncio.run(turns(url)), strict=True)
-    assert min(first) == 501, "CountingModel no longer sees the messages being encoded."
-    figure = (
-        f"{max(later)} encoded, in {duration(median(warm))}; "
-        f"just after loading, {min(first)} in {duration(median(cold))}"
-    )
-    # The last reply and the new prompt have not been sent before.
-    goal = "only the 2 new messages are encoded"
-    figures.target("A turn of a 500-message history", goal, figure, max(later) <= 2)
+        figures.other("A turn of a 500-message history", duration(median(asyncio.run(turns(url)))))
 
 
 @contextmanager

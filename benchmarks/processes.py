@@ -19,10 +19,13 @@ PACKAGES = {
     "agno": ("agno", "openai"),
     "openai_agents": ("openai-agents",),
     "strands": ("strands-agents[openai]",),
-    "pydantic_ai": ("pydantic-ai-slim[openai]",),
-    "langchain": ("langchain", "langchain-openai"),
+    "pydantic_ai": ("pydantic-ai-slim[openai,dbos]",),
+    "langchain": ("langchain", "langchain-openai", "langgraph-checkpoint-sqlite"),
 }
 PEERS = tuple(PACKAGES)[2:]
+PACKAGES["wire_formats"] = (
+    *("--editable", str(HERE.parent), "openai-agents", "pydantic-ai-slim[openai,anthropic]"),
+)
 ENVIRONMENT = os.environ | {
     "AGNO_TELEMETRY": "false",
     "AWS_EC2_METADATA_DISABLED": "true",

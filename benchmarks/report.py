@@ -15,11 +15,11 @@ TITLE = "The cost of workload W on ringfence, a bare loop and five frameworks"
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .title, text.ringfence { font-weight: 700 } .title { font-size: 14px } .note { fill: #59636e }
-rect { fill: #9aa5b1 } rect.floor { fill: #4b5563 } rect.ringfence { fill: #0b7bd6 }
+rect { fill: #9aa5b1 } rect.floor, rect.eager_floor { fill: #4b5563 } rect.ringfence { fill: #0b7bd6 }
 rect.card { fill: #fff; stroke: #d1d9e0 }
 @media (prefers-color-scheme: dark) {
   text { fill: #e6edf3 } .note { fill: #9198a1 } rect.card { fill: #151b23; stroke: #3d444d }
-  rect { fill: #636e7b } rect.floor { fill: #c5ccd3 } rect.ringfence { fill: #4cb2ff }
+  rect { fill: #636e7b } rect.floor, rect.eager_floor { fill: #c5ccd3 } rect.ringfence { fill: #4cb2ff }
 }
 """
 
@@ -52,7 +52,7 @@ def panel(key, column, left, top):
     title, show = COLUMNS[key]
     yield f'<text class="title" x="{left}" y="{top}">{title}</text>'
     for row, name in enumerate(sorted(column, key=column.get), 1):
-        x, y = left + 104, top + 4 + 22 * row
+        x, y = left + 104, top + 4 + 20 * row
         width = max(220 * column[name] / max(column.values()), 1)
         label, kind = name.replace("_", "-"), f'class="{name}"'
         yield f'<text {kind} x="{x - 8}" y="{y}" text-anchor="end">{label}</text>'
@@ -75,11 +75,13 @@ def chart(figures):
 
 def headline(figures):
     keys = ("cpu", "at_once", "memory")
-    rows = {"A bare asyncio loop": ["floor"], "**ringfence**": ["ringfence"]}
+    rows = {"A bare asyncio loop": ["floor"], "The same, with eager tasks": ["eager_floor"]}
+    rows["**ringfence**"] = ["ringfence"]
     rows["The best of five other frameworks"] = PEERS
 
     def best(key, names):
-        return COLUMNS[key][1](min(figures.columns[key][name] for name in names))
+        found = [figures.columns[key][name] for name in names if name in figures.columns[key]]
+        return COLUMNS[key][1](min(found)) if found else ""
 
     cells = [[label, *(best(key, names) for key in keys)] for label, names in rows.items()]
     version = platform.python_version().rpartition(".")[0]

@@ -11,15 +11,40 @@ import compare
 import parts
 import report
 from figures import Figures
-from processes import HERE, Unavailable
+from processes import HERE, Unavailable, python_of
 
 
-def script(name):
+def script(name, python=sys.executable):
     """What one of the stand-alone benchmarks prints, and whether it met its own target."""
-    done = subprocess.run([sys.executable, HERE / name], stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([python, HERE / name], stdout=subprocess.PIPE, text=True)
     if not done.stdout:
         raise RuntimeError(f"{name} failed. Its error is above.")
     return done.stdout.splitlines(), done.returncode == 0
+
+
+def reported(name, figures, python=sys.executable):
+    for line in script(name, python)[0]:
+        figures.target(**json.loads(line))
+
+
+def formats(figures):
+    """W streamed in each wire format, against the peers that speak it."""
+    reported("wire_formats.py", figures, python_of("wire_formats"))
+
+
+def admission(figures):
+    """200 files through `ringfence run`, on servers with limits."""
+    reported("admission.py", figures)
+
+
+def batches(figures):
+    """100,000 items through `fan_out`."""
+    reported("fan_out.py", figures)
+
+
+def floods(figures):
+    """A quiet owner's turn beside another's flood, and what a quota costs."""
+    reported("floods.py", figures)
 
 
 def celery(figures):
@@ -48,7 +73,8 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(compare.core, compare.peers, compare.http, parts.variables, parts.cache, compare.scale),
-        *(parts.stores, parts.history, compare.threads, celery, registry, audit),
+        *(formats, compare.durable, admission, batches, floods, parts.stores, parts.history),
+        *(compare.threads, celery, registry, audit),
     )
 }
 

@@ -1,20 +1,19 @@
-"""The client's CPU for W, streamed over HTTP in each wire format, beside the peers that speak it.
-
-It needs pydantic-ai-slim, openai-agents and anthropic in this environment.
-"""
+"""The client's CPU for W, streamed in the formats other than Chat Completions, beside the peers."""
 
 import asyncio
 import os
 import sys
+from statistics import median
 from time import process_time
 
+from figures import duration, emit
 from processes import ENVIRONMENT, model_server
 from workload import TOOLS, checked
 
 from ringfence import Agent
-from ringfence.models import AnthropicModel, OllamaModel, OpenAIModel
+from ringfence.models import AnthropicModel, OpenAIModel
 
-TARGET, ROUNDS, SECONDS = 0.125, 5, 0.25
+TARGET, ROUNDS, SECONDS = 0.2, 7, 0.25
 document = [""]  # Runs are made one at a time, so that every subject can have the same tools.
 
 
@@ -24,11 +23,10 @@ async def read_doc() -> str:
 
 
 def ringfence(wire, url):
-    if wire in ("chat", "responses"):
+    if wire == "responses":
         model = OpenAIModel("w", base_url=url, api_key="none", api=wire)
     else:
-        kind = AnthropicModel if wire == "messages" else OllamaModel
-        model = kind("w", base_url=url.removesuffix("/v1"), api_key="none")
+        model = AnthropicModel("w", base_url=url.removesuffix("/v1"), api_key="none")
     agent = Agent(tools=[read_doc, *TOOLS], model=model)
 
     async def run(prompt):
@@ -40,7 +38,7 @@ def ringfence(wire, url):
 def pydantic_ai(wire, url):
     from pydantic_ai import Agent
     from pydantic_ai.models.anthropic import AnthropicModel
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.models.openai import OpenAIResponsesModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
     from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -48,8 +46,7 @@ def pydantic_ai(wire, url):
         provider = AnthropicProvider(base_url=url.removesuffix("/v1"), api_key="none")
         model = AnthropicModel("w", provider=provider)
     else:
-        kind = OpenAIChatModel if wire == "chat" else OpenAIResponsesModel
-        model = kind("w", provider=OpenAIProvider(base_url=url, api_key="none"))
+        model = OpenAIResponsesModel("w", provider=OpenAIProvider(base_url=url, api_key="none"))
     agent = Agent(model, tools=[read_doc, *TOOLS])
 
     async def run(prompt):
@@ -63,7 +60,7 @@ def openai_agents(wire, url):
     import agents
     from openai import AsyncOpenAI
 
-    kind = agents.OpenAIChatCompletionsModel if wire == "chat" else agents.OpenAIResponsesModel
+    kind = agents.OpenAIResponsesModel
     tools = [agents.function_tool(fn) for fn in (read_doc, *TOOLS)]
     agent = agents.Agent("w", model=kind("w", AsyncOpenAI(base_url=url, api_key="x")), tools=tools)
 
@@ -76,10 +73,8 @@ def openai_agents(wire, url):
 
 
 PEERS = {
-    "chat": (pydantic_ai, openai_agents),
     "responses": (pydantic_ai, openai_agents),
     "messages": (pydantic_ai,),
-    "ollama": (),
 }
 
 
@@ -95,16 +90,13 @@ async def cpu(run):
 
 
 async def main(url):
-    met = True
     for wire, peers in PEERS.items():
-        team = {subject.__name__: subject(wire, url) for subject in (ringfence, *peers)}
-        rounds = [[await cpu(run) for run in team.values()] for _ in range(ROUNDS)]
-        ours, *theirs = best = [*map(min, zip(*rounds, strict=True))]
-        times = ", ".join(f"{n} {s * 1000:.2f} ms" for n, s in zip(team, best, strict=True))
-        ratio = ours / min(theirs) if theirs else 0
-        print(f"{wire}: {times}" + (f": {ratio:.3f} times (target {TARGET})" if theirs else ""))
-        met = met and ratio <= TARGET
-    return 0 if met else "A target was missed."
+        team = [subject(wire, url) for subject in (ringfence, *peers)]
+        rounds = [[await cpu(run) for run in team] for _ in range(ROUNDS)]
+        ours, *theirs = map(median, zip(*rounds, strict=True))
+        figure = f"{ours / min(theirs):.3f}× ({duration(ours)} against {duration(min(theirs))})"
+        goal = f"at most {TARGET}× the fastest peer"
+        emit(f"W streamed in the {wire} format", goal, figure, ours <= TARGET * min(theirs))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ subject = import_module(f"subjects.{sys.argv[1]}")
 def warmed(variant, *arguments):
     async def warm():
         run = getattr(subject, variant)(*arguments)
+        run = await run if asyncio.iscoroutine(run) else run
         for number in range(20):
             await checked(run, number)
         return run
@@ -55,6 +56,13 @@ async def cpu(seconds, *variant):
     run = await warmed(*variant)
     began = process_time()
     runs = await repeat(run, seconds)
+    return (process_time() - began) / runs
+
+
+async def together(runs, *variant):
+    """CPU seconds for each of this many runs that start together, on a model that never waits."""
+    run, began = await warmed(*variant), process_time()
+    await asyncio.gather(*(checked(run, number) for number in range(runs)))
     return (process_time() - began) / runs
 
 

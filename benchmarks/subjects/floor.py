@@ -2,6 +2,9 @@
 
 import asyncio
 import inspect
+import json
+import os
+import sqlite3
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -76,3 +79,33 @@ def sync_tools():
         return a + b
 
     return scripted([read_doc, add, *TOOLS[1:]])
+
+
+def durable(path):
+    """With the six commits that lose nothing: the prompt, each reply and each turn's results."""
+    db = sqlite3.connect(path, isolation_level=None)
+    db.execute("PRAGMA journal_mode=WAL")
+    db.execute("CREATE TABLE journal(run, n, entry, PRIMARY KEY(run, n)) WITHOUT ROWID")
+    table = {fn.__name__: (fn, validator(fn)) for fn in (read_doc, *TOOLS)}
+
+    async def call(call_id, name, arguments):
+        fn, adapter = table[name]
+        return "tool", str(await fn(**adapter.validate_json(arguments))), call_id
+
+    async def run(prompt, document):
+        name, history = os.urandom(16).hex(), []
+
+        def save(*messages):
+            history.extend(messages)
+            row = name, len(history), json.dumps(messages)
+            db.execute("INSERT INTO journal VALUES (?, ?, ?)", row)
+
+        active.set(document)
+        save(("user", prompt, ""))
+        while not isinstance(step := await reply([each[:2] for each in history]), str):
+            save(*(("assistant", tool, call_id) for call_id, tool, _ in step))
+            save(*await asyncio.gather(*(call(*each) for each in step)))
+        save(("assistant", step, ""))
+        return step
+
+    return run

@@ -1,7 +1,8 @@
-"""langchain's create_agent, with one shared graph and no checkpointer."""
+"""langchain's create_agent, with one shared graph."""
 
 import json
 from dataclasses import dataclass
+from uuid import uuid4
 
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime, tool
@@ -46,8 +47,9 @@ async def read_doc(runtime: ToolRuntime[Request]) -> str:
     return runtime.context.document
 
 
-def build(model):
-    return create_agent(model, [tool(fn) for fn in (read_doc, *TOOLS)], context_schema=Request)
+def build(model, **options):
+    tools = [tool(fn) for fn in (read_doc, *TOOLS)]
+    return create_agent(model, tools, context_schema=Request, **options)
 
 
 def scripted():
@@ -69,5 +71,20 @@ def streamed(url):
         state = {"messages": [("user", prompt)]}
         chunks = agent.astream(state, context=Request(document), stream_mode="messages")
         return "".join([m.content async for m, _ in chunks if isinstance(m, AIMessageChunk)])
+
+    return run
+
+
+async def durable(path):
+    import aiosqlite
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+    agent = build(Scripted(), checkpointer=AsyncSqliteSaver(await aiosqlite.connect(path)))
+
+    async def run(prompt, document):
+        state, thread = {"messages": [("user", prompt)]}, {"thread_id": uuid4().hex}
+        options = {"context": Request(document), "durability": "sync"}
+        state = await agent.ainvoke(state, {"configurable": thread}, **options)
+        return state["messages"][-1].content
 
     return run

@@ -26,8 +26,8 @@ async def read_doc(ctx: RunContext[str]) -> str:
     return ctx.deps
 
 
-def build(model):
-    return Agent(model, name="w", deps_type=str, tools=[read_doc, *TOOLS])
+def build(model, **options):
+    return Agent(model, name="w", deps_type=str, tools=[read_doc, *TOOLS], **options)
 
 
 def scripted():
@@ -49,4 +49,20 @@ def streamed(url):
         async with agent.run_stream(prompt, deps=document) as result:
             return "".join([t async for t in result.stream_text(delta=True, debounce_by=None)])
 
+    return run
+
+
+def durable(path):
+    from dbos import DBOS
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+
+    quiet = {"log_level": "ERROR", "run_admin_server": False}
+    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", **quiet})
+    agent = build(FunctionModel(respond), capabilities=[DBOSDurability()])
+
+    @DBOS.workflow()
+    async def run(prompt, document):
+        return (await agent.run(prompt, deps=document)).output
+
+    DBOS.launch()
     return run

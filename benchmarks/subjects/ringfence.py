@@ -69,3 +69,18 @@ def sync_tools():
 
 def fifty_tools():
     return scripted([read_doc, *TOOLS, *(tool(search, name=f"search_{n}") for n in range(45))])
+
+
+async def durable(path):
+    from ringfence.durable import DurableRuns
+    from ringfence.store import open_store
+
+    agent = Agent(tools=[read_doc, *TOOLS], model=Scripted())
+    runs = await DurableRuns(open_store(f"sqlite:///{path}"), [agent]).__aenter__()
+
+    async def run(prompt, document):
+        with RequestContext(owner="ada", document=document) as ctx:
+            started = await runs.start(ctx, agent, prompt)
+            return (await runs.wait(ctx, started.id)).result.output
+
+    return run
