@@ -39,10 +39,10 @@ plugins:
 
 nav:
   - Start: [index.md, tutorial.md, from-globals.md, cli.md]
-  - Build: [context.md, tools.md, agents.md, models.md, registry.md]
-  - Keep state: [storage.md, documents.md, memory.md, plans.md]
+  - Build: [context.md, tools.md, agents.md, models.md, registry.md, batches.md]
+  - Keep state: [storage.md, durable.md, documents.md, memory.md, plans.md]
   - Connect: [mcp.md, a2a.md, assign.md, other-loops.md]
-  - Deploy: [web.md, schedulers.md, observability.md]
+  - Deploy: [web.md, schedulers.md, money.md, observability.md, upgrading.md]
   - Find leaks: [testing.md, audit.md]
   - Reference:
       - architecture.md

@@ -15,11 +15,11 @@ TITLE = "The cost of workload W on ringfence, a bare loop and five frameworks"
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .title, text.ringfence { font-weight: 700 } .title { font-size: 14px } .note { fill: #59636e }
-rect { fill: #9aa5b1 } rect.floor, rect.eager_floor { fill: #4b5563 } rect.ringfence { fill: #0b7bd6 }
+rect { fill: #9aa5b1 } rect[class$=floor] { fill: #4b5563 } rect.ringfence { fill: #0b7bd6 }
 rect.card { fill: #fff; stroke: #d1d9e0 }
 @media (prefers-color-scheme: dark) {
   text { fill: #e6edf3 } .note { fill: #9198a1 } rect.card { fill: #151b23; stroke: #3d444d }
-  rect { fill: #636e7b } rect.floor, rect.eager_floor { fill: #c5ccd3 } rect.ringfence { fill: #4cb2ff }
+  rect { fill: #636e7b } rect[class$=floor] { fill: #c5ccd3 } rect.ringfence { fill: #4cb2ff }
 }
 """
 

@@ -19,7 +19,7 @@ from ringfence.cli import main
 RECORD = Path(__file__).with_name("surface.txt")
 PACKAGES = (
     *("", ".errors", ".context", ".tools", ".models", ".store", ".agent", ".documents", ".memory"),
-    *(".durable", ".plans", ".assign", ".mcp", ".a2a", ".integrations", ".integrations.celery"),
+    *(".durable", ".limits", ".plans", ".assign", ".mcp", ".a2a", ".integrations", ".integrations.celery"),
     *(".integrations.otel", ".testing", ".audit", ".cli"),
 )
 
