@@ -1,6 +1,8 @@
 import difflib
+import random
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,16 +25,24 @@ def test_the_edit_is_right_and_no_longer_than_difflibs(old, new):
 
 @given(st.lists(st.sampled_from("aabcdefgh")), st.lists(st.sampled_from("aabcdefgh")))
 def test_an_edit_too_large_for_one_search_is_still_right(old, new):
-    with patch.object(diffs, "MAX_STEPS", 3):
+    with patch.object(diffs, "WINDOW", 3):
         assert rebuilt(old, new) == new
 
 
-def test_a_large_edit_keeps_what_it_can_without_difflibs_slow_search(monkeypatch):
-    monkeypatch.setattr(diffs, "MAX_STEPS", 12)
-    monkeypatch.delattr(difflib.SequenceMatcher, "find_longest_match")
-    blocks = Matcher("1,a,a2,b,b3,,", "1;a;a2;b;b3,,").get_matching_blocks()
-    assert [(x, size) for x, _, size in blocks[:-1]] == [(0, 1), (2, 1), (4, 2), (7, 1), (9, 4)]
-    assert Matcher("aaxxxxbb", "aayyyybb").get_matching_blocks()[:2] == [(0, 0, 2), (6, 6, 2)]
+@pytest.mark.parametrize("window", [500, diffs.WINDOW])
+def test_many_edits_among_repeated_lines_are_each_one_line(monkeypatch, window):
+    monkeypatch.setattr(diffs, "WINDOW", window)
+    old = random.Random(0).choices("0123456789", k=20_000)
+    new = [line for digit in old for line in {"5": ["five"], "7": ["7", "+"]}.get(digit, digit)]
+    kept = sum(size for *_, size in Matcher(old, new).get_matching_blocks())
+    assert kept == len(old) - old.count("5")
+
+
+def test_one_cut_or_paste_longer_than_the_window_is_exact(monkeypatch):
+    monkeypatch.setattr(diffs, "WINDOW", 4)
+    assert Matcher("ab0123456789cdefgh", "abcdefgh").get_opcodes()[1:] == [
+        *(("delete", 2, 12, 2, 2), ("equal", 12, 18, 2, 8))
+    ]
 
 
 def test_distant_edits_among_repeated_lines_stay_small():

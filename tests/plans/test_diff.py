@@ -40,11 +40,11 @@ def test_the_headers_mark_new_and_deleted_documents_and_quote_the_title():
     assert "".join(diff.unified("id", "t", "", None)) == '--- id\t"t"\n+++ /dev/null\n'
 
 
-def test_past_its_budget_a_diff_is_longer_but_still_true(monkeypatch):
+def test_past_its_window_a_diff_is_longer_but_still_true(monkeypatch):
     old = "".join(f"{n % 10}\n" for n in range(300))
-    new = old.replace("5\n", "five\n")
+    new = old.replace("5\n", "five\nand\n")
     exact = list(diff.unified("id", "t", old, new))
-    monkeypatch.setattr("ringfence._runtime.diff.MAX_STEPS", 0)
+    monkeypatch.setattr("ringfence._runtime.diff.WINDOW", 1)
     rough = list(diff.unified("id", "t", old, new))
     assert sum(line.startswith("-") for line in exact[2:]) == 30
     assert len(rough) > len(exact)

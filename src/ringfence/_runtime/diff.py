@@ -1,29 +1,29 @@
-"""What differs between two texts, at a bounded cost even when they are long and repeat themselves.
+"""What differs between two texts, in linear time even when they are long and repeat themselves.
 
 difflib's search can take minutes on a table, and misses matches among repeated lines.
 """
 
 import io
-from bisect import bisect
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
-from itertools import pairwise, takewhile
 
-MAX_STEPS = 2_000_000
-_Runs = tuple[Match, "_Runs"] | None  # A linked list, last first.
+from rapidfuzz.distance import Indel, Postfix, Prefix
+
+# The search takes the product of the two lengths in time, so it sees this many items at once.
+WINDOW = 20_000
 
 
 class Matcher(SequenceMatcher[str]):
-    """difflib's reports on another search. Past `MAX_STEPS` an edit is longer, yet still true."""
+    """difflib's reports on RapidFuzz's search. Past `WINDOW` an edit may be longer, yet is true."""
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
         self.a, self.b, self.opcodes = old, new, None
 
     def get_matching_blocks(self) -> list[Match]:
-        old, new = self.a, self.b
+        numbers: dict[str, int] = {}  # RapidFuzz would take texts with one hash for equal.
+        old, new = ([numbers.setdefault(x, len(numbers)) for x in s] for s in (self.a, self.b))
         blocks: list[Match] = []
-        for x, y, size in _shortest(old, new, MAX_STEPS // 4) or _in_parts(old, new):
+        for x, y, size in _runs(old, new):
             if blocks and x - blocks[-1].a == y - blocks[-1].b == blocks[-1].size:
                 x, y, before = blocks.pop()  # They touch.
                 size += before
@@ -32,65 +32,18 @@ class Matcher(SequenceMatcher[str]):
         return [*blocks, Match(len(old), len(new), 0)]
 
 
-def _shortest(old: Sequence[str], new: Sequence[str], steps: int) -> list[Match]:
-    """Myers's method, whose time is the square of the edit's size. Out of steps, it finds none."""
-    if not (old and new):
-        return [Match(0, 0, 0)]
-    steps += len(old) + len(new) + 1
-    # For each diagonal (x - y): how far a path gets, and its equal runs.
-    reach: dict[int, tuple[int, _Runs]] = {1: (0, (Match(0, 0, 0), None))}
-    distance = 0
-    while True:
-        for k in range(-distance, distance + 1, 2):
-            if k == -distance or (k != distance and reach[k - 1][0] < reach[k + 1][0]):
-                start, runs = reach[k + 1]
-            else:
-                start, runs = reach[k - 1][0] + 1, reach[k - 1][1]
-            x, end = start, min(len(old), len(new) + k)
-            while x < end and old[x] == new[x - k]:
-                x += 1
-            if x > start:
-                runs = (Match(start, start - k, x - start), runs)
-            if x >= len(old) and x - k >= len(new):
-                return _listed(runs)
-            reach[k] = (x, runs)
-            steps -= 1 + x - start
-            if steps <= 0:
-                return []
-        distance += 1
-
-
-def _in_parts(old: Sequence[str], new: Sequence[str]) -> Iterator[Match]:
-    """Cut both at the longest series of items that each has once, as a patience diff does."""
-    ours, theirs = Counter(old), Counter(new)
-    places = {item: y for y, item in enumerate(new) if ours[item] == theirs[item] == 1}
-    # For each length: the series that ends earliest in `new`, and where.
-    series: list[_Runs] = [(Match(0, 0, 0), None)]
-    ends: list[int] = []
-    for x, item in enumerate(old):
-        if (y := places.get(item)) is not None:
-            at = bisect(ends, y)
-            ends[at : at + 1], series[at + 1 : at + 2] = [y], [(Match(x, y, 1), series[at])]
-    for (x, y, _), (i, k, _) in pairwise([*_listed(series[-1]), Match(len(old), len(new), 0)]):
-        parts = old[x:i], new[y:k]
-        share = MAX_STEPS * (i - x + k - y) // (len(old) + len(new))
-        for run in _shortest(*parts, share) or _margins(*parts):
+def _runs(old: list[int], new: list[int]) -> Iterator[Match]:
+    x = y = Prefix.similarity(old, new)
+    yield Match(0, 0, x)
+    tail = Postfix.similarity(old[x:], new[y:])
+    old, new = old[: len(old) - tail], new[: len(new) - tail]
+    while x < len(old) and y < len(new):
+        for run in Indel.editops(old[x : x + WINDOW], new[y : y + WINDOW]).as_matching_blocks():
             yield Match(x + run.a, y + run.b, run.size)
-
-
-def _margins(old: Sequence[str], new: Sequence[str]) -> list[Match]:
-    """The common start and end."""
-    head = sum(takewhile(bool, map(str.__eq__, old, new)))
-    tail = sum(takewhile(bool, map(str.__eq__, reversed(old[head:]), reversed(new[head:]))))
-    return [Match(0, 0, head), Match(len(old) - tail, len(new) - tail, tail)]
-
-
-def _listed(runs: _Runs) -> list[Match]:
-    found = []
-    while runs:
-        run, runs = runs
-        found.append(run)
-    return found[::-1]
+            if 2 * (max(run.a, run.b) + run.size) > WINDOW:  # The rest is bent by the window's end.
+                break
+        x, y = x + run.a + run.size, y + run.b + run.size
+    yield Match(len(old), len(new), tail)
 
 
 def hunks(old: str, new: str) -> Iterator[str]:
