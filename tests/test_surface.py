@@ -15,6 +15,7 @@ import pytest_ringfence
 import ringfence
 from ringfence.agent import Stream
 from ringfence.cli import main
+from ringfence.context import Batch
 
 RECORD = Path(__file__).with_name("surface.txt")
 PACKAGES = (
@@ -43,7 +44,7 @@ def describe(name, value):
         return
     ours = [base for base in value.__mro__ if base.__module__.startswith("ringfence")]
     made = any("__init__" in vars(b) for b in ours) and not getattr(value, "_is_protocol", False)
-    made = made and value is not Stream  # Only `agent.stream` makes one.
+    made = made and value not in (Stream, Batch)  # Only `agent.stream` and `fan_out` make them.
     bases = [b.__name__ for b in value.__bases__] if issubclass(value, Exception) else []
     yield name + (signature(value.__init__) if made else "") + "".join(f" < {b}" for b in bases)
     fields = {f.name for f in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar
@@ -99,7 +100,8 @@ class Writer:
 
     async def _drain(self) -> None:
         try:
-            await asyncio.sleep(0)
+            if sys.version_info < (3, 12):
+                await asyncio.sleep(0)  # There a turn's calls start only after this task has.
             while self._saved < self._added and self.error is None:
                 upto, self.since = self._added, asyncio.get_running_loop().time()
                 await self._commit()

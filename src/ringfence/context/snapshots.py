@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any
 
 from ringfence._runtime.checks import check_limit
@@ -26,6 +26,7 @@ _FIELDS = (
 
 
 def dump(ctx: ContextState, *, strict: bool = True) -> dict[str, Any]:
+    """Unless it is `strict`, it leaves a `Model` object out, and checks each value only alone."""
     seen = ctx._seen()
     named = isinstance(seen.get(active_model), str | None)
     if strict and not named:
@@ -33,13 +34,13 @@ def dump(ctx: ContextState, *, strict: bool = True) -> dict[str, Any]:
             "A snapshot cannot hold a Model object: its endpoint and key would be lost. Set "
             "ctx.model to a name such as 'ollama:qwen3', or use ctx.child(model=None)."
         )
-    meter = ctx._meter
+    meter, left = ctx._meter, ctx._meter.remaining()
     snapshot: dict[str, Any] = {
         "version": 1,
         "owner": ctx._owner,
         "document": seen.get(active_document),
         "model": seen.get(active_model) if named else None,
-        "budget": asdict(meter.remaining()),
+        "budget": {field.name: getattr(left, field.name) for field in fields(left)},
         "calls": {name: n for name, n in meter.counts.copy().items() if isinstance(name, str)},
         **portable_values(ctx),
     }
@@ -47,7 +48,8 @@ def dump(ctx: ContextState, *, strict: bool = True) -> dict[str, Any]:
         snapshot |= {"version": 2, "quota": ctx._quota is not None}
     else:
         del snapshot["budget"]["max_cost"]
-    parse(snapshot)  # Fail in the sender, not later in a worker.
+    if strict:
+        parse(snapshot)  # Fail in the sender, not later in a worker.
     return snapshot
 
 
