@@ -69,7 +69,7 @@ def _detect(data: bytes) -> str:
     )
     # The commonest code page wins a near tie, and where both read the same: chardet has no option
     # for that, and takes a short "mañana" for Polish.
-    best = max(found, key=lambda x: x["confidence"] * (1.15 if x["encoding"] == "cp1252" else 1))
+    best = max(found, key=lambda x: x["confidence"] * (1.2 if x["encoding"] == "cp1252" else 1))
     codec = codecs.lookup(best["encoding"] or "cp1252").name
     return "cp1252" if data.decode(codec, "replace") == data.decode("cp1252", "ignore") else codec
 
