@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ringfence._runtime.loops import call_in
 from ringfence.agent import Agent, RunResult
+from ringfence.agent.conversations.lock import PATIENCE_SECONDS
 from ringfence.agent.conversations.records import Stored as Chat
 from ringfence.agent.inner import spec
 from ringfence.agent.journal import Paused, Writer
@@ -86,11 +87,14 @@ class Attempt:
                 raise self._writer.error
             if self._writer.error is None:
                 self._writer.touch()
-                await self._writer.saved()
+                # Whoever stopped it must not wait for a store that is frozen.
+                stopped = (task := asyncio.current_task()) and task.cancelling()
+                async with asyncio.timeout(PATIENCE_SECONDS if stopped else None):
+                    await self._writer.saved()
             else:  # The request could not be stored. The entries still can.
                 await self._commit()
             return True
-        except (Paused, LeaseLost, StoreError, NotFoundError) as error:
+        except (Paused, LeaseLost, StoreError, NotFoundError, TimeoutError) as error:
             cause = self._writer.error or error
             if not isinstance(cause, LeaseLost | NotFoundError):
                 log.error(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,10 @@ from ringfence.agent.state import Decided, Ended
 from ringfence.durable.format import KIND, Closed, Reserved, dump, lane
 from ringfence.durable.story import Story
 from ringfence.durable.watchers import Watchers
-from ringfence.errors import ConflictError, NotFoundError
+from ringfence.errors import ConflictError, LimitError, NotFoundError, StoreError
 from ringfence.store import Store, Write
-from ringfence.store.inner import Change, Key, journals
+from ringfence.store.inner import Change, Head, Key, journals
+from ringfence.store.waits import may_pass
 
 log = logging.getLogger("ringfence")
 # The least for which a running run's conversation is closed to workers of the first release.
@@ -33,11 +35,11 @@ class Books:
     async def read(self, story: Story, *, strict: bool = True) -> Story:
         """Bring a story up to date. `strict` is for users, to whom an expired run is gone."""
         head, entries = await self.journals.read(story.key, story.length)
-        if head is None or (strict and head.state == "ended" and head.due and not story.length):
+        expired = head and strict and head.state == "ended" and head.due and not story.length
+        # A shorter journal is another run's, which was given the id of one that has gone.
+        if head is None or expired or head.length < story.length:
             raise missing(story.key.id)
-        story.read(entries)
-        story.status, story.data = head.state, head.data
-        return story
+        return story.read(head, entries)
 
     async def conversation(self, story: Story) -> Stored:
         stored = Stored(story.opened.conversation or "")
@@ -77,7 +79,13 @@ class Books:
         if chat is not None and chat.holder == story.key.id:
             ends = {name: data[name] for name in ("document", "model")}
             story.follow(chat.value.messages)
-            writes = chat.changed(replace(chat.value, messages=story.state.lasting(), **ends))[1]
+            try:
+                _, writes = chat.changed(
+                    replace(chat.value, messages=story.state.lasting(), **ends)
+                )
+            except LimitError:  # Or the run could never end, and would hold it for good.
+                log.error("The conversation is full, and lacks the turns of %r", story.key.id)
+                _, writes = chat.changed(chat.value)
         elif chat is not None:
             log.error("The run %r lost its conversation, which lacks its turns", story.key.id)
         ended = {"state": "ended", "lane": lane(None), "queue": "", "due_in": story.opened.keep}
@@ -105,19 +113,26 @@ class Books:
     async def expire(self, key: Key) -> bool:
         """Delete a run that ended long ago, or end a wait as a denial. Say if it can go on."""
         head, entries = await self.journals.read(key)
+        if head is None or not head.due or head.state not in ("ended", "waiting"):
+            return False
         try:
-            if head is None or not head.due or head.state not in ("ended", "waiting"):
-                return False
             if head.state == "ended":
                 await self.journals.commit(Change(key=key, at=head.length, delete=True))
                 return False
-            story = Story(key)
-            story.read(entries)
-            story.status, why = head.state, "Nobody decided in time."
+            story, why = Story(key).read(head, entries), "Nobody decided in time."
             await self.decide(story, [Decided(call.id, False, why) for call in story.pending()])
         except ConflictError:
             return False  # Another worker was quicker.
+        except Exception as error:
+            await self.put_off(head, self.lease, error)
+            raise
         return True
+
+    async def put_off(self, head: Head, seconds: float, error: Exception | None = None) -> None:
+        """Keep a run that cannot go on out of the sweeps, where it would crowd out the others."""
+        if error is None or not may_pass(error):
+            with suppress(ConflictError, StoreError):
+                await self.journals.commit(Change(key=head.key, at=head.length, due_in=seconds))
 
     async def commit(self, story: Story, change: Change, *more: Change) -> None:
         await self.journals.commit(change, *more)

@@ -30,7 +30,10 @@ from ringfence.errors import StoreError
 VERSION = 1
 KIND = "run"
 Path: TypeAlias = tuple[int, ...]
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+
+
+class Unreadable(StoreError):
+    """One run's journal is damaged, or is from a newer release. The store itself is well."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +116,7 @@ def dump(entry: Stored, path: Path = (), prompt: Message | None = None) -> str:
             fields = "decided", key, approve, reason
         case Reserved(earlier):
             fields = "reserved", earlier
-    return _encode(fields)
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
 def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:
@@ -133,7 +136,7 @@ def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:
         case ["open", 1, agent, salt, keep, conversation, first]:
             return Opened(agent, salt, keep, conversation, load_message(first)), ()
         case ["open", int(version), *_] if version > VERSION:
-            raise StoreError(
+            raise Unreadable(
                 f"The run has format {version}, and this release reads format {VERSION}. "
                 "Upgrade ringfence."
             )

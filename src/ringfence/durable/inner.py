@@ -21,7 +21,7 @@ def checked_events(
     head, entries = runs._books.journals.read_sync(story.key)
     if head is None or (head.state == "ended" and head.due):
         raise missing(id)
-    story.read(entries if after else entries[:1])
+    story.read(head, entries if after else entries[:1])
     if after > (last := story.narrator.seq + (story.closed is not None)):
         raise UsageError(f"after is {after}, but the run has {last} events.")
     return runs.events(ctx, id, after=after)

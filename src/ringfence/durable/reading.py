@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import logging
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from typing import Any
 
 from ringfence._messages import Message
 from ringfence.agent.events import SomeEvent
 from ringfence.agent.inner import spec
 from ringfence.durable.crew import Crew
-from ringfence.durable.format import KIND
+from ringfence.durable.format import KIND, Unreadable
 from ringfence.durable.status import DurableRun, status_of
 from ringfence.durable.story import Story
 from ringfence.errors import NotFoundError, UsageError
 from ringfence.store.inner import Key
 
+log = logging.getLogger("ringfence")
 _SETTLED = ("ended", "waiting")
 _NO_ENTRIES = 1 << 62
 
@@ -45,10 +46,15 @@ class Reader:
     async def list(self, owner: str, status: str | None, limit: int) -> builtins.list[DurableRun]:
         found, chats = [], dict[str | None, tuple[Message, ...]]()
         for head in await self._books.journals.list(owner, KIND, state=status, limit=limit):
-            with suppress(NotFoundError):
+            try:
                 story = await self._books.read(Story(head.key))
-                if status in (None, story.status):
-                    found.append(await self.status(story, chats))
+            except NotFoundError:
+                continue
+            except Unreadable as error:  # One such run must not hide all the others.
+                log.warning("The run %r is left out of the list. %s", head.key.id, error)
+                continue
+            if status in (None, story.status):
+                found.append(await self.status(story, chats))
         return found
 
     async def settled(self, key: Key, here: asyncio.Task[Story | None] | None) -> DurableRun:

@@ -6,7 +6,7 @@ import asyncio
 import builtins
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from os import urandom
+from os import getpid, urandom
 from types import MappingProxyType
 from typing import Any, Literal, Self, get_args
 
@@ -21,6 +21,7 @@ from ringfence.context import RequestContext, inner
 from ringfence.durable.attempt import MakeContext
 from ringfence.durable.books import Books, missing
 from ringfence.durable.crew import Crew, Slot
+from ringfence.durable.engine import Engine, Outbox
 from ringfence.durable.format import KIND, Opened
 from ringfence.durable.opening import open_run
 from ringfence.durable.reading import Reader
@@ -28,7 +29,7 @@ from ringfence.durable.scope import model_refused
 from ringfence.durable.status import DurableRun, Status
 from ringfence.durable.story import Story
 from ringfence.durable.sync import SyncRuns
-from ringfence.durable.worker import Engine, Worker, send
+from ringfence.durable.worker import Worker
 from ringfence.errors import ConflictError, NotFoundError, UsageError
 from ringfence.store import Store
 from ringfence.store.inner import Key
@@ -81,7 +82,10 @@ class DurableRuns:
             )
         self._crew = Crew(books, _by_name(agents), context or RequestContext.restore)
         self._books, self._reader = books, Reader(self._crew)
-        self._keep, self._max_runs, self._engine = keep, max_runs, engine
+        self._keep, self._max_runs = keep, max_runs
+        if engine is not None and not (hasattr(engine, "bind") and hasattr(engine, "send")):
+            raise UsageError(f"engine is {engine!r:.40}. Pass CeleryEngine(app), or leave it out.")
+        self._outbox = None if engine is None else Outbox(books, engine)
         self._restores = context is None
         self._worker: Worker | None = None
         self.sync = SyncRuns(self)
@@ -125,10 +129,9 @@ class DurableRuns:
             )
         chat = None if conversation is None else _checked("conversation", conversation)
         opened = Opened(agent.name, urandom(8).hex(), self._keep, chat, as_message(prompt))
-        worker = self._worker if self._worker and self._worker.loop is running_loop() else None
         with ctx.bind():  # The store shares its threads by the current owner.
             story, ready = await open_run(
-                self._crew, worker, key, opened, ctx.snapshot(), if_busy, bool(self._engine)
+                self._crew, self._here(), key, opened, ctx.snapshot(), if_busy, bool(self._outbox)
             )
         if ready:
             await self._hand_on(key)
@@ -149,8 +152,8 @@ class DurableRuns:
 
     async def wait(self, ctx: RequestContext, id: str) -> DurableRun:
         """Wait until the run has ended, or waits for a person. Cancelling leaves it going."""
-        key, worker = _key(ctx, id), self._worker
-        slot = worker.slots.get(key) if worker and worker.loop is running_loop() else None
+        key, worker = _key(ctx, id), self._here()
+        slot = worker.slots.get(key) if worker else None
         return await self._reader.settled(key, slot.task if slot else None)
 
     def events(
@@ -176,6 +179,9 @@ class DurableRuns:
             raise UsageError("approve must be True or False, and reason must be text.")
         while True:
             story = await self._books.read(Story(key))
+            if story.status == "waiting" and story.due:  # No worker was there to end the wait.
+                await self._books.expire(key)
+                continue
             if not isinstance(call_id, str) or call_id not in story.asked:
                 raise NotFoundError(f"The run has no call {call_id!r:.80}. Use run.pending[0].id.")
             if (before := story.asked[call_id]) is not None and before.approve == approve:
@@ -202,40 +208,49 @@ class DurableRuns:
         """Work on the run here, as far as it goes. If another worker has it, it is left alone."""
         key = _key(ctx, id)
         while True:
-            drive = self._crew.drive(key, slot := Slot())
-            task = asyncio.create_task(drive, context=run_context())
-            try:
-                story = await asyncio.shield(task)
-            except asyncio.CancelledError:
-                slot.leave()
-                task.cancel()
-                await asyncio.wait([task], timeout=self._books.lease)
-                raise
-            if story is None or story.status != "queued":
-                if story is None and await self._books.expire(key):
-                    continue
+            slot = Slot()
+            slot.task = asyncio.create_task(self._crew.drive(key, slot), context=run_context())
+            if worker := self._here():
+                worker.host(slot, slot.task)
+            story = await slot.outcome()
+            again = story.status == "queued" if story else await self._books.expire(key)
+            if slot.leaving or not again:
                 return await self._reader.status(story or await self._books.read(Story(key)))
 
     async def aclose(self, *, grace: float = 5.0) -> None:
         """Stop working. Runs are handed over at their next step, or stopped after `grace`."""
         check_limit("grace", grace, whole=False)
-        worker, self._worker = self._worker, None
-        if worker is not None:
+        worker, self._worker = self._working(), None
+        if worker is not None and worker.loop is running_loop():
             await worker.close(grace)
+        elif worker is not None:
+            await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(worker.close(grace), worker.loop)
+            )
 
     async def __aenter__(self) -> Self:
-        if self._worker is not None:
+        if self._working() is not None:
             raise UsageError("This DurableRuns is working already. Enter it once in a process.")
-        self._worker = Worker(self._crew, self._max_runs, self._engine)
+        self._worker = Worker(self._crew, self._max_runs, self._outbox)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     async def _hand_on(self, key: Key) -> None:
-        if self._engine is None and (worker := self._worker) is not None:
+        if self._outbox is not None:
+            await self._outbox.send(key)
+        elif worker := self._working():
             call_in(worker.loop, worker.offer, key, run_context())
-        await send(self._engine, key)
+
+    def _working(self) -> Worker | None:
+        """The worker, unless it stayed behind in a fork or its loop has closed."""
+        worker = self._worker
+        return worker if worker and worker.pid == getpid() and not worker.loop.is_closed() else None
+
+    def _here(self) -> Worker | None:
+        worker = self._working()
+        return worker if worker and worker.loop is running_loop() else None
 
 
 def _by_name(agents: Iterable[Agent[Any]]) -> MappingProxyType[str, Agent[Any]]:

@@ -10,8 +10,7 @@ from ringfence.agent.events import Narrator
 from ringfence.agent.state import UNKNOWN, ApprovalAsked, CallEnded, Decided, Started, State
 from ringfence.durable import format as stored
 from ringfence.durable.format import ATTEMPT, PAUSED, Closed, Mark, Opened, Reserved, Shown
-from ringfence.errors import StoreError
-from ringfence.store.inner import Key
+from ringfence.store.inner import Head, Key
 
 
 class Story:
@@ -19,6 +18,7 @@ class Story:
 
     Attributes:
         status: `queued`, `running`, `waiting` or `ended`.
+        due: Whether the time that it had in that status was up.
         data: What the head holds: the request and the usage as last written.
         earlier: How many messages its conversation had. `None` until it has the conversation.
         asked: The key of each call that was put to a person, with the decision if there is one.
@@ -30,7 +30,7 @@ class Story:
     def __init__(self, key: Key) -> None:
         self.key = key
         self.length = self.crashes = 0
-        self.status = "queued"
+        self.status, self.due = "queued", False
         self.data: dict[str, Any] = {}
         self.state = State()
         self.narrator = Narrator()
@@ -38,16 +38,18 @@ class Story:
         self.asked: dict[str, Decided | None] = {}
         self.closed: Closed | None = None
 
-    def read(self, entries: Iterable[str]) -> None:
-        """Fold the entries that follow those already read."""
+    def read(self, head: Head, entries: Iterable[str]) -> Story:
+        """Take in the head, and fold the entries that follow those already read."""
+        self.status, self.due, self.data = head.state, head.due, head.data
         for text in entries:
             try:
                 self.add(*stored.load(text, self.opened.prompt if self.length else None))
             except (ValueError, TypeError, LookupError, AttributeError) as error:
-                raise StoreError(
+                raise stored.Unreadable(
                     f"Entry {self.length + 1} of the run {self.key.id!r} is damaged. Restore the "
                     "database from a backup."
                 ) from error
+        return self
 
     def add(self, entry: stored.Stored, path: stored.Path = ()) -> None:
         narrator = self.narrator

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from typing import Any, Self
+import builtins
+from collections.abc import AsyncGenerator, Coroutine, Iterator
+from typing import Any, Literal, Self
 
 from ringfence._runtime.host import LoopHost
 from ringfence._runtime.loops import run_blocking
 from ringfence._runtime.substitute import empty_context
+from ringfence.agent import Agent
+from ringfence.agent.agent import Prompt
 from ringfence.agent.events import SomeEvent
-from ringfence.durable.status import DurableRun
+from ringfence.context import RequestContext
+from ringfence.durable.status import DurableRun, Status
 
 
 class SyncRuns:
@@ -17,17 +21,52 @@ class SyncRuns:
 
     def __init__(self, runs: Any) -> None:
         self._runs = runs
-        self.start: Callable[..., DurableRun] = _blocking(runs.start)
-        self.get: Callable[..., DurableRun] = _blocking(runs.get)
-        self.list: Callable[..., list[DurableRun]] = _blocking(runs.list)
-        self.wait: Callable[..., DurableRun] = _blocking(runs.wait)
-        self.decide: Callable[..., DurableRun] = _blocking(runs.decide)
-        self.cancel: Callable[..., DurableRun] = _blocking(runs.cancel)
-        self.resume: Callable[..., DurableRun] = _blocking(runs.resume)
 
-    def events(self, *args: Any, **kwargs: Any) -> Iterator[SomeEvent[Any]]:
+    def start(
+        self,
+        ctx: RequestContext,
+        agent: Agent[Any],
+        prompt: Prompt,
+        *,
+        conversation: str | None = None,
+        id: str | None = None,
+        if_busy: Literal["queue", "refuse"] = "queue",
+    ) -> DurableRun:
+        """Store a run, and return once it is safe."""
+        options = {"conversation": conversation, "id": id, "if_busy": if_busy}
+        return _run(self._runs.start(ctx, agent, prompt, **options))
+
+    def get(self, ctx: RequestContext, id: str) -> DurableRun:
+        """One of this owner's runs, or `NotFoundError`."""
+        return _run(self._runs.get(ctx, id))
+
+    def list(
+        self, ctx: RequestContext, *, status: Status | None = None, limit: int = 100
+    ) -> builtins.list[DurableRun]:
+        """This owner's latest runs, newest first."""
+        return [*run_blocking(self._runs.list(ctx, status=status, limit=limit))]
+
+    def wait(self, ctx: RequestContext, id: str) -> DurableRun:
+        """Wait until the run has ended, or waits for a person."""
+        return _run(self._runs.wait(ctx, id))
+
+    def events(self, ctx: RequestContext, id: str, *, after: int = 0) -> Iterator[SomeEvent[Any]]:
         """The run's events, for a plain `for`."""
-        return _each(self._runs.events(*args, **kwargs))
+        return _each(self._runs.events(ctx, id, after=after))
+
+    def decide(
+        self, ctx: RequestContext, id: str, call_id: str, *, approve: bool, reason: str = ""
+    ) -> DurableRun:
+        """Approve or deny one of the run's `pending` calls."""
+        return _run(self._runs.decide(ctx, id, call_id, approve=approve, reason=reason))
+
+    def cancel(self, ctx: RequestContext, id: str) -> DurableRun:
+        """End the run now, wherever it is."""
+        return _run(self._runs.cancel(ctx, id))
+
+    def resume(self, ctx: RequestContext, id: str) -> DurableRun:
+        """Work on the run here, as far as it goes."""
+        return _run(self._runs.resume(ctx, id))
 
     def __enter__(self) -> Self:
         host = LoopHost("ringfence-durable")
@@ -46,8 +85,8 @@ class SyncRuns:
             self._host.close()
 
 
-def _blocking(call: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: run_blocking(call(*args, **kwargs))
+def _run(call: Coroutine[Any, Any, DurableRun]) -> DurableRun:
+    return run_blocking(call)
 
 
 def _each(events: AsyncGenerator[SomeEvent[Any], None]) -> Iterator[SomeEvent[Any]]:

@@ -8,53 +8,47 @@ from collections import Counter
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, Protocol
+from os import getpid
 
 from ringfence._runtime.fair import FairQueue
 from ringfence._runtime.substitute import empty_context
-from ringfence.durable.crew import Crew, Slot
-from ringfence.durable.format import KIND, lane
+from ringfence.durable.crew import STOP_SECONDS, Crew, Slot
+from ringfence.durable.engine import Outbox
+from ringfence.durable.format import KIND, Unreadable, lane
 from ringfence.durable.story import Story
-from ringfence.errors import ConflictError
-from ringfence.store.inner import Change, Head, Key
+from ringfence.store.inner import Key
 
 log = logging.getLogger("ringfence")
 SWEEP_SECONDS = 0.25
 PAGE = 256
 # Beyond `max_runs`, owners who have next to nothing running share this many more.
 RESERVE, _FEW = 16, 2
-MAX_RESEND_SECONDS = 300.0
-
-
-class Engine(Protocol):
-    """Moves work to other processes. It may lose or repeat a message: the store holds the truth."""
-
-    def bind(self, runs: Any) -> None:
-        """Have each message lead to `runs.resume`, for its owner and id."""
-
-    def send(self, owner: str, id: str) -> None:
-        """Send one message. It may block."""
 
 
 class Worker:
-    """It belongs to one event loop. Runs wait for a place by owner."""
+    """It belongs to one event loop. Runs wait for a place by owner.
 
-    def __init__(self, crew: Crew, max_runs: int, engine: Engine | None) -> None:
-        self.loop = asyncio.get_running_loop()
+    Attributes:
+        guests: The runs of `resume`. They take no place, but are handed over with the rest.
+    """
+
+    def __init__(self, crew: Crew, max_runs: int, outbox: Outbox | None) -> None:
+        self.loop, self.pid = asyncio.get_running_loop(), getpid()
+        self.guests: set[Slot] = set()
         self.slots: dict[Key, Slot] = {}
-        self._crew, self._max_runs, self._engine = crew, max_runs, engine
+        self._crew, self._max_runs, self._outbox = crew, max_runs, outbox
         self._lanes = [lane(name) for name in (None, *crew.agents)]
         self._running = Counter[object]()
         self._queue = FairQueue[Key]()
         self._contexts: dict[Key, Context] = {}
-        self._alone, self._hurry = asyncio.Lock(), asyncio.Event()
+        self._alone, self._hurry, self._freed = asyncio.Lock(), asyncio.Event(), asyncio.Event()
         self._more = self._leaving = False
         self._context = empty_context()
         self._sweeper = self.loop.create_task(self._sweep_often(), context=Context())
 
     def admit(self, key: Key) -> Slot | None:
         """A place for a run that is about to be stored, if it would not have to wait for one."""
-        if self._engine or self._leaving or key in self.slots or not self._may_go(key.owner):
+        if self._outbox or self._leaving or key in self.slots or not self._may_go(key.owner):
             return None
         self._running[key.owner] += 1
         return self.slots.setdefault(key, Slot())
@@ -66,6 +60,7 @@ class Worker:
 
     def free(self, key: Key) -> None:
         del self.slots[key]
+        self._freed.set()
         self._running[key.owner] -= 1
         if not self._running[key.owner]:
             del self._running[key.owner]
@@ -85,15 +80,32 @@ class Worker:
         """Hand each run over at its next step. After `grace`, stop the steps under way."""
         self._leaving = True
         self._sweeper.cancel()
-        for slot in self.slots.values():
+        for slot in (*self.slots.values(), *self.guests):
             slot.leave()
-        tasks = [self._sweeper, *(slot.task for slot in self.slots.values() if slot.task)]
         try:
-            await asyncio.wait(tasks, timeout=grace)
+            await self._emptied(grace)
         finally:
-            late = [task for task in tasks if task.cancel()]
-        if late:
-            await asyncio.wait(late, timeout=self._crew.books.lease)
+            for slot in (*self.slots.values(), *self.guests):
+                if slot.task:
+                    slot.task.cancel()
+        await self._emptied(STOP_SECONDS)
+        await asyncio.wait([self._sweeper], timeout=STOP_SECONDS)
+
+    def host(self, slot: Slot, task: asyncio.Task[Story | None]) -> None:
+        def gone(_: object) -> None:
+            self.guests.remove(slot)
+            self._freed.set()
+
+        self.guests.add(slot)
+        task.add_done_callback(gone, context=Context())
+
+    async def _emptied(self, seconds: float) -> None:
+        # By slots, not tasks: a run that `start` is still storing has no task yet.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.slots or self.guests:
+                    self._freed.clear()
+                    await self._freed.wait()
 
     def _may_go(self, owner: object) -> bool:
         spare = self._max_runs - len(self.slots)
@@ -136,11 +148,11 @@ class Worker:
         books = self._crew.books
         heads = await books.journals.due(KIND, self._lanes, PAGE)
         over = [head.key for head in heads if head.state in ("ended", "waiting")]
-        if any(await asyncio.gather(*map(books.expire, over))) or len(over) == PAGE:
+        if any(await asyncio.gather(*map(self._expire, over))) or len(over) == PAGE:
             self._hurry.set()
         ready = [head for head in heads if head.state in ("queued", "running")]
-        if self._engine is not None:
-            await asyncio.gather(*map(self._send, ready))
+        if self._outbox is not None:
+            await asyncio.gather(*map(self._outbox.send_again, ready))
             return
         for head in ready:
             if head.key not in self.slots:
@@ -148,21 +160,9 @@ class Worker:
         self._fill()
         self._more |= len(heads) == PAGE and bool(self._queue)
 
-    async def _send(self, head: Head) -> None:
-        books, sent = self._crew.books, head.data.get("sent", 0)
-        # Ever more seldom, or a long queue in the broker would fill with copies.
-        pause = min(books.lease * 2 ** min(sent, 16), MAX_RESEND_SECONDS)
-        data = head.data | {"sent": sent + 1}
-        with suppress(ConflictError):  # Another sweep, or a worker, got there first.
-            await books.journals.commit(
-                Change(key=head.key, at=head.length, due_in=pause, data=data)
-            )
-            await send(self._engine, head.key)
-
-
-async def send(engine: Engine | None, key: Key) -> None:
-    try:
-        if engine is not None:
-            await asyncio.to_thread(engine.send, key.owner, key.id)
-    except Exception:
-        log.exception("Could not send the run %r. A sweep will send it again", key.id)
+    async def _expire(self, key: Key) -> bool:
+        try:
+            return await self._crew.books.expire(key)
+        except Unreadable:  # It must not keep the sweep from the other runs.
+            log.exception("The wait of the run %r could not be ended", key.id)
+            return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from threading import Lock
@@ -14,9 +15,9 @@ from ringfence.agent.conversations.value import Carried
 from ringfence.agent.journal import Journal, Writer
 from ringfence.agent.state import Entry, State
 from ringfence.context import RequestContext, active_document, active_model, inner
-from ringfence.errors import ConflictError, NotFoundError
+from ringfence.errors import ConflictError, NotFoundError, StoreError
 from ringfence.store import Store
-from ringfence.store.inner import Change, Key, Lease, journals
+from ringfence.store.inner import Change, Erased, Key, Lease, erased_at, journals
 
 # How long a dead worker keeps a conversation locked, at most and at least.
 LEASE_SECONDS, _SHORTEST_LEASE = 10.0, 0.5
@@ -101,7 +102,17 @@ class Hold(Journal):
             patience = writer.since + PATIENCE_SECONDS - task.get_loop().time()
             await asyncio.wait([task], timeout=patience)
         if writer is not None and writer.error is not None:
-            raise writer.error
+            erased = isinstance(writer.error, ConflictError) and await self._erased()
+            raise Erased() if erased else writer.error
+
+    async def _erased(self) -> bool:
+        """An erase takes the lease away just as another run would."""
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                store = self._kept.store
+                at = await store.call(erased_at, store, self._owner) if store else 0.0
+                return at > inner.began(self._ctx)
+        return False
 
     async def _commit(self) -> None:
         kept, ctx, going = self._kept, self._ctx, self._state.ended is None
