@@ -49,7 +49,7 @@ class _Installed:
     """
 
     def __init__(self, restorer: Restorer | None, homes: tuple[tuple[str, str], ...] = ()) -> None:
-        self._restorer = restorer
+        self.found = restorer
         self._homes = homes
         self._app: object = None
 
@@ -60,22 +60,22 @@ class _Installed:
         setattr(app, INSTALLED, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._restorer == Restorer():
-            return _Installed, (self._restorer,)
-        return _Installed, (None, self._homes or tuple(_globals_holding(self._app)))
+        if self.found == Restorer():
+            return _Installed, (self.found,)
+        return _Installed, (None, self._homes or tuple(globals_holding(self._app)))
 
     def restorer(self) -> Restorer:
         # Not while unpickling: Django must be set up before a module of tasks is imported.
         homes = iter(self._homes)
-        while self._restorer is None and (home := next(homes, None)):
+        while self.found is None and (home := next(homes, None)):
             twin = getattr(import_module(home[0]), home[1], None)
-            self._restorer = getattr(twin, INSTALLED, self)._restorer
-        if self._restorer is None:
+            self.found = getattr(twin, INSTALLED, self).found
+        if self.found is None:
             raise UsageError(
                 "This worker process cannot find the options of install(), so the task was not "
                 "run. Keep the app in a module's global, and call install as that is imported."
             )
-        return self._restorer
+        return self.found
 
 
 def _patch(app: Any) -> None:
@@ -97,7 +97,7 @@ def _patch(app: Any) -> None:
     vars(app).update(_tasks=Registry(tasks), send_task=send)
 
 
-def _globals_holding(app: object) -> Iterator[tuple[str, str]]:
+def globals_holding(app: object) -> Iterator[tuple[str, str]]:
     for module, loaded in sys.modules.copy().items():
         if module.partition(".")[0] != "celery":
             names = getattr(loaded, "__dict__", {}).copy()
