@@ -2,7 +2,7 @@
 
 import click
 
-from ringfence.cli import audit
+from ringfence.cli import audit, runs
 from ringfence.cli.demo import command as demo_command
 from ringfence.cli.edit import commands
 from ringfence.cli.output.streams import Commands
@@ -24,6 +24,7 @@ main.add_command(commands.apply)
 main.add_command(commands.resume)
 main.add_command(commands.undo)
 main.add_command(commands.history)
+main.add_command(runs.runs)
 main.add_command(common.serve)
 common.serve.add_command(a2a.serve_a2a)
 common.serve.add_command(mcp.serve_mcp)
