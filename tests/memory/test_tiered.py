@@ -192,11 +192,11 @@ def test_search_favours_rare_words_then_new_entries(store, ada):
     assert memory.search(ada, "?!") == memory.search(ada, "absent") == []
 
 
-def test_search_leaves_the_store_alone_when_the_upper_tiers_answer(store, ada):
+def test_search_reads_no_stored_entry_when_the_upper_tiers_answer(store, ada, monkeypatch):
     memory = TieredMemory(store)
     memory.write(ada, "a", "red fox")
     memory.write(ada, "b", "red hen")
-    store.close()
+    monkeypatch.setattr(store, "list", None)
     assert memory.search(ada, "red", limit=1) == [("b", "red hen")]
 
 

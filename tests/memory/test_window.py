@@ -14,14 +14,12 @@ from ringfence._messages.saved import check_history
 from ringfence.errors import ToolError, UsageError
 from ringfence.memory import TieredMemory
 from ringfence.models import (
-    AnthropicModel,
     Image,
     ModelRequest,
-    ModelSettings,
-    OpenAIModel,
     ScriptedModel,
 )
 from ringfence.store import open_store
+from tests.models.server import FakeServer, Turn
 
 
 class Watched:
@@ -109,8 +107,11 @@ async def test_one_long_run_keeps_its_prompt_its_script_and_a_valid_wire_form(st
     assert (await agent.run("The goal.", ctx=ada)).output == "End."
     assert max(map(tokens, model.requests)) <= 500
     assert {request.messages[0].content for request in model.requests} == {"The goal."}
-    for provider in (OpenAIModel("m", api_key="k"), AnthropicModel("m", api_key="k")):
-        sent = json.loads(provider._body(model.requests[-1], ModelSettings()))["messages"]
+    for wire in ("openai", "anthropic"):
+        with FakeServer(Turn("ok")) as server:
+            async with server.model(wire) as provider:
+                await provider.respond(model.requests[-1])
+        sent = server.requests[0].json["messages"]
         roles = "".join(message["role"][0] for message in sent)
         assert re.fullmatch("s?u(a[tu]){1,9}", roles)
     assert "step-117-x" in memory.search(ada, "step 117")[0][1]

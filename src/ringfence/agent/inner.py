@@ -6,6 +6,9 @@ from typing import Any
 
 from ringfence.agent.agent import Agent
 from ringfence.agent.spec import Spec
+from ringfence.agent.tool_results import as_text
+
+__all__ = ["as_text", "spec"]
 
 
 def spec(agent: Agent[Any]) -> Spec:

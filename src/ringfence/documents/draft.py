@@ -35,10 +35,12 @@ class Draft:
         self.changes = {id: Change(document, document)}
         return document.version
 
-    def load(self, owner: str, id: str, version: int | None = None) -> Document:
+    def load(
+        self, owner: str, id: str, version: int | None = None, have: Document | None = None
+    ) -> Document:
         change = self.changes.get(id)
         if change is None:
-            return self._shelf.load(owner, id, version)
+            return self._shelf.load(owner, id, version, have)
         if change.after is None:
             raise no_document(id)
         if version is None or version == change.after.version:

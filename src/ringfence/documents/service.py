@@ -5,8 +5,9 @@ from __future__ import annotations
 import builtins
 from collections.abc import Awaitable, Callable
 
+from ringfence._runtime.checks import check_limit
 from ringfence.agent import Hook
-from ringfence.context import RequestContext
+from ringfence.context import RequestContext, RequestVar
 from ringfence.documents.draft import Draft, active_draft, in_plan
 from ringfence.documents.shelf import Document, DocumentInfo, Shelf, new_id, owner_of
 from ringfence.documents.tools import DocumentTools
@@ -49,6 +50,9 @@ class Documents(Hook):
         if page_size > MAX_PAGE_CHARS:
             raise UsageError(f"A page would be cut short. Use page_size={MAX_PAGE_CHARS} or less.")
         self._shelf = Shelf(store, max_versions, max_history_bytes)
+        self._page_size = page_size
+        # The latest long text that a context read, or each of its pages would load it whole.
+        self._last = RequestVar[dict[Shelf | Draft, Document]]("ringfence.last_read", factory=dict)
         self._tools = DocumentTools(self, store, page_size)
 
     def create(self, ctx: RequestContext, title: str, content: str = "") -> Document:
@@ -65,7 +69,11 @@ class Documents(Hook):
         owner, shelf = self._readable(ctx)
         if version is not None:
             _check_number("version", version, 1)
-        return shelf.load(owner, id, version)
+        last = self._last.get(ctx=ctx)
+        document = shelf.load(owner, id, version, last.get(shelf))
+        if len(document.content) > self._page_size:
+            last[shelf] = document
+        return document
 
     def update(self, ctx: RequestContext, id: str, content: str, *, version: int) -> Document:
         """Replace the whole text of the version that you read.
@@ -157,5 +165,4 @@ def _check_text(name: str, value: object, most: int) -> None:
 
 
 def _check_number(name: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{name} is {value!r:.40}. Give a whole number, {least} or more.")
+    check_limit(name, "missing" if value is None else value, least=least)

@@ -51,7 +51,7 @@ class DocumentInfo:
     versions: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Shelf:
     """The documents of one store."""
 
@@ -59,8 +59,13 @@ class Shelf:
     max_versions: int
     max_history_bytes: int
 
-    def load(self, owner: str, id: str, version: int | None = None) -> Document:
+    def load(
+        self, owner: str, id: str, version: int | None = None, have: Document | None = None
+    ) -> Document:
+        """`have` is what the caller read before. If it is the one wanted, no text is read."""
         head = self._head(owner, id)
+        if have and version is None and (have.id, have.version) == (id, head.version):
+            return have
         while True:
             wanted = head.version if version is None else version
             if text := self.store.get(owner, TEXT, f"{id}/{wanted}"):

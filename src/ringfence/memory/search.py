@@ -18,9 +18,12 @@ def words_of(query: str) -> list[str]:
 
 
 def search(shelf: Shelf, words: list[str], limit: int) -> list[str]:
-    """The keys of the best entries. The store is read only if the upper tiers fall short."""
+    """The keys of the best entries. Stored ones are read only if the upper tiers fall short."""
     whole = [key for key, text in shelf.resident() if all(_matches(words, text))]
-    return whole[:limit] if len(whole) >= limit else _ranked(shelf.cold(), words, limit)
+    if len(whole) >= limit:
+        return whole[:limit]
+    with shelf.scanning:
+        return _ranked(shelf.cold(), words, limit)
 
 
 def best_place(text: str, words: list[str]) -> int:

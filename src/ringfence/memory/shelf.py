@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from threading import RLock
-from time import time
+from functools import partial
+from secrets import token_hex
+from threading import Lock, RLock
+from time import sleep, time
 from typing import Any, Literal
 
+from ringfence._runtime.forks import PerProcess
+from ringfence._runtime.gate import FairGate
 from ringfence.errors import ConflictError, LimitError, StoreError
 from ringfence.memory.tier import ContextTier
 from ringfence.store import Record, Store, Write
@@ -32,7 +36,22 @@ class Shelf:
         self._lock = RLock()
         self._warm = ContextTier("warm", limits[1])
         self._hot = ContextTier("hot", limits[0], size=count_tokens, on_evict=self._warm.write)
+        self._edition: object = None  # That of the store, when the upper tiers last agreed with it.
         self.weight = 4 * _OVERHEAD
+        # One search at a time for each owner. Many would share the GIL, and crowd out other owners.
+        self.scanning = Lock()
+        self.recalls = PerProcess(partial(FairGate, 1))
+
+    def refresh(self) -> Record | None:
+        """Empty the upper tiers if another worker has changed, cleared or erased anything."""
+        with self._lock:
+            head = self._store.get(self._owner, COUNT, COUNT)
+            # Versions start again after an erase, so each write also leaves a random stamp.
+            edition = head and (head.version, head.data.get("stamp"))
+            if edition != self._edition:
+                self.flush()
+                self._edition = edition
+            return head
 
     def read(self, key: str) -> str | None:
         with self._lock:
@@ -62,8 +81,9 @@ class Shelf:
 
     def flush(self) -> None:
         with self._lock:
-            for key, _ in self.resident():
-                self._place(key, None)
+            for tier in (self._hot, self._warm):
+                tier._clear()
+            self.weight = 4 * _OVERHEAD
 
     def resident(self) -> list[tuple[str, str]]:
         """What is hot or warm, the most recently used first."""
@@ -76,6 +96,7 @@ class Shelf:
         while page := self._store.list(self._owner, ENTRY, after=after, limit=PAGE):
             yield from ((r.id, _field(r, "text"), _field(r, "at")) for r in page)
             after = page[-1].id
+            sleep(0)  # Another thread may have the GIL.
 
     def _place(self, key: str, text: str | None) -> None:
         self._hot._take(key)
@@ -88,7 +109,8 @@ class Shelf:
     def _commit(self, changes: Mapping[str, str | None]) -> None:
         for _ in range(_ATTEMPTS):
             # Every change goes through this record, so the count is exact across processes.
-            head = self._store.get(self._owner, COUNT, COUNT)
+            head, stamp = self.refresh(), token_hex(8)
+            version = head.version if head else 0
             added = sum((text is not None) - self.stored(key) for key, text in changes.items())
             count = (_field(head, "entries") if head else 0) + added
             if added > 0 and count > self._max_entries:
@@ -96,15 +118,17 @@ class Shelf:
                     f"This owner's memory is full, at {self._max_entries:,} entries. Remove some "
                     "with memory.delete() or memory.clear(), or raise TieredMemory(cold_entries=)."
                 )
-            counted = {"version": FORMAT, "entries": count}
-            writes = [Write(COUNT, COUNT, counted, head.version if head else 0)]
+            counted = {"version": FORMAT, "entries": count, "stamp": stamp}
+            writes = [Write(COUNT, COUNT, counted, version)]
             for key, text in changes.items():
                 data = None if text is None else {"version": FORMAT, "text": text, "at": time()}
                 writes.append(Write(ENTRY, key, data))
             try:
-                return self._store.write(self._owner, *writes)
+                self._store.write(self._owner, *writes)
             except ConflictError:
                 continue
+            self._edition = version + 1, stamp
+            return
         raise ConflictError("Other workers keep changing this owner's memory. Try again.")
 
 

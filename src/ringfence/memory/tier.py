@@ -125,6 +125,11 @@ class ContextTier:
         self._used += size
         self._chars += len(key) + len(text)
 
+    def _clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._used = self._chars = 0
+
     def _take(self, key: str) -> tuple[str, int] | None:
         with self._lock:
             if (entry := self._entries.pop(key, None)) is not None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from asyncio import to_thread
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from math import ceil
 from threading import Lock
@@ -16,34 +17,22 @@ from cachetools import LRUCache
 from ringfence._runtime.checks import check_limit
 from ringfence.agent import Agent, Hook, RunResult
 from ringfence.agent.inner import spec
-from ringfence.context import RequestContext
-from ringfence.errors import LimitError, ToolError, UsageError
-from ringfence.memory.search import best_place, search, words_of
+from ringfence.context import RequestContext, RequestVar
+from ringfence.errors import LimitError, ModelError, ToolError, UsageError
+from ringfence.memory.recall import HITS, entry, matches
+from ringfence.memory.search import search, words_of
 from ringfence.memory.shelf import PAGE, Shelf
-from ringfence.memory.window import Cutter, Mark, Window, estimate_tokens
+from ringfence.memory.window import Bookmark, Cutter, Mark, Window, estimate_tokens
 from ringfence.models import Message, ModelReply, ModelRequest
+from ringfence.models.thinking import ask_with_prefix
 from ringfence.store import Store
+from ringfence.store.inner import on_erase
+from ringfence.store.memory import MemoryStore
 from ringfence.tools import Tool
 
 MAX_KEY_CHARS = 200
 MAX_TEXT_CHARS = 1_000_000
-RECALL_HITS = 5
 NOTE = "Earlier messages were moved to memory. Use the recall tool to find them."
-
-
-@dataclass(frozen=True, slots=True)
-class _Bookmark:
-    """How far one history has been archived. Losing it costs time, and nothing else."""
-
-    mark: Mark
-    anchor: Message  # Its place in the history shows that this is the same history.
-    anchor_index: int
-    results: frozenset[str]
-
-    @property
-    def weight(self) -> int:
-        anchor = self.anchor  # Twice, for its wire form.
-        return 1000 + 2 * (len(anchor.content) + sum(len(image.url) for image in anchor.images))
 
 
 class TieredMemory(Hook):
@@ -85,9 +74,15 @@ class TieredMemory(Hook):
         self._cutter = Cutter(hot_tokens, lambda text: ceil(count_tokens(text)))
         self._tools = (Tool(self._recall, name="recall"),)
         self._lock = Lock()  # For these two tables. No other lock is taken while it is held.
-        self._recent: LRUCache[object, Shelf | _Bookmark] = LRUCache(max_chars, lambda v: v.weight)
+        self._recent: LRUCache[
+            tuple[object, ...], Shelf | Bookmark
+        ]  # Each name has its owner first.
+        self._recent = LRUCache(max_chars, lambda v: v.weight)
         # A shelf that is in use stays findable, so that no owner ever has two.
         self._shelves: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+        # A run keeps to the smaller budget that its model was found to need.
+        self._narrowed = RequestVar[list[Cutter]]("ringfence.memory_budget", factory=list)
+        on_erase(store, self, TieredMemory._forget)
 
     def write(self, ctx: RequestContext, key: str, text: str) -> None:
         """Add or replace an entry, of up to 1,000,000 characters. It starts hot.
@@ -105,6 +100,7 @@ class TieredMemory(Hook):
     def read(self, ctx: RequestContext, key: str) -> str | None:
         """An entry's text, or `None`. It becomes hot."""
         with self._shelf(ctx) as shelf:
+            shelf.refresh()
             return shelf.read(_checked(key))
 
     def search(self, ctx: RequestContext, query: str, *, limit: int = 5) -> list[tuple[str, str]]:
@@ -113,6 +109,7 @@ class TieredMemory(Hook):
         if not isinstance(query, str):
             raise UsageError(f"The query is {query!r:.40}. Give the words to look for, as text.")
         with self._shelf(ctx) as shelf:
+            shelf.refresh()
             keys = search(shelf, words, limit) if (words := words_of(query)) else []
             # The best is read last, which leaves it the most recently used.
             found = [(key, shelf.read(key)) for key in reversed(keys)]
@@ -121,6 +118,7 @@ class TieredMemory(Hook):
     def locate(self, ctx: RequestContext, key: str) -> Literal["hot", "warm", "cold"] | None:
         """The highest tier that holds an entry. It does not move."""
         with self._shelf(ctx) as shelf:
+            shelf.refresh()
             return shelf.locate(_checked(key))
 
     def delete(self, ctx: RequestContext, key: str) -> None:
@@ -168,27 +166,45 @@ class TieredMemory(Hook):
         request: ModelRequest,
         proceed: Callable[[ModelRequest], Awaitable[ModelReply]],
     ) -> ModelReply:
-        """Archive what does not fit, and pass on the rest."""
+        """Archive what does not fit, and pass on the rest. If that is too long, pass on less."""
+        narrowed = self._narrowed.get(ctx=ctx)
+        window, asked = await self._trimmed(ctx, request, (narrowed or [self._cutter])[-1])
+        while True:
+            try:
+                prefix = window.mark.key + "!" * len(narrowed)
+                return await ask_with_prefix("ringfence.memory", prefix, asked, proceed)
+            except ModelError as error:
+                if error.code != "too_long":
+                    raise
+                before = window.tokens
+                narrowed.append(replace(self._cutter, hot=max(before // 2, 1)))
+                window, asked = await self._trimmed(ctx, request, narrowed[-1])
+                if window.tokens >= before:
+                    raise
+
+    async def _trimmed(
+        self, ctx: RequestContext, request: ModelRequest, cutter: Cutter
+    ) -> tuple[Window, ModelRequest]:
         history, mark, saved = request.messages, Mark(), frozenset[str]()
-        name = (ctx.require_owner(), *map(id, history[:1]))
+        name = ctx.require_owner(), id(history[0] if history else None), cutter.hot
         with self._lock:
             known = self._recent.get(name)
         if (
-            isinstance(known, _Bookmark)
+            isinstance(known, Bookmark)
             and known.mark.index < len(history)
             and history[known.anchor_index] is known.anchor
         ):
             mark, saved = known.mark, known.results
         noted = f"{request.instructions}\n\n{NOTE}".lstrip()
-        window = self._cutter.window(history, mark, noted)
+        window = cutter.window(history, mark, noted)
         if window.left or not saved.issuperset(window.results):
             await self._store.call(self._archive, ctx, window)
             # Not a reply, since a model may give the same object to many runs.
             at = window.mark.index
             at = next((i for i in range(at, 0, -1) if history[i].role != "assistant"), 0)
-            self._keep(name, _Bookmark(window.mark, history[at], at, frozenset(window.results)))
+            self._keep(name, Bookmark(window.mark, history[at], at, frozenset(window.results)))
         instructions = noted if window.mark.index else request.instructions
-        return await proceed(replace(request, instructions=instructions, messages=window.messages))
+        return window, replace(request, instructions=instructions, messages=window.messages)
 
     def _archive(self, ctx: RequestContext, window: Window) -> None:
         with self._shelf(ctx) as shelf:
@@ -212,28 +228,31 @@ class TieredMemory(Hook):
             key: Read this entry, in place of a search.
             offset: The character at which to start reading it.
         """
-        room = max(self._cutter.hot // 4, 8 * RECALL_HITS)
         if key:
             text = await self._store.call(self.read, ctx, key[:MAX_KEY_CHARS])
             if text is None:
                 raise ToolError(f"There is no entry {key!r:.80}. Search with a query.")
-            return self._excerpt(key, text, min(max(offset, 0), len(text)), room)
+            return entry(self._cutter, key, text, offset)
         if not (words := words_of(query)):
             raise ToolError("Give a query with some words in it, or a key.")
-        hits = await self._store.call(self.search, ctx, query, limit=RECALL_HITS)
-        excerpts = []
-        for found, text in hits:
-            share = room // len(hits)
-            whole = self._cutter.fit(text, share) == text
-            start = 0 if whole else max(best_place(text, words) - share // 2, 0)
-            excerpts.append(self._excerpt(found, text, start, share))
-        return "\n\n".join(excerpts) or "Nothing matches. Try other words."
+        with self._shelf(ctx) as shelf:
+            line = shelf.recalls.get()
+            place = await line.enter(None)
+            try:
+                # The memory store would make the call on the event loop, and a search can be long.
+                call: Any = to_thread if isinstance(self._store, MemoryStore) else self._store.call
+                hits = await call(self.search, ctx, query, limit=HITS)
+            finally:
+                line.leave(place)
+        return matches(self._cutter, hits, words)
 
-    def _excerpt(self, key: str, text: str, start: int, tokens: int) -> str:
-        part = self._cutter.fit(text[start:], tokens)
-        end = start + len(part)
-        more = f'\n[More: recall(key="{key}", offset={end})]' if end < len(text) else ""
-        return f"[{key}{f', from offset {start}' if start else ''}]\n{part}{more}"
+    def _forget(self, owner: str) -> None:
+        with self._lock:
+            shelf = self._shelves.get(owner)
+            for name in [name for name in self._recent if name[0] == owner]:
+                del self._recent[name]
+        if shelf is not None:
+            shelf.flush()
 
     @contextmanager
     def _shelf(self, ctx: RequestContext) -> Iterator[Shelf]:
@@ -245,9 +264,9 @@ class TieredMemory(Hook):
         try:
             yield shelf
         finally:
-            self._keep(owner, shelf)
+            self._keep((owner,), shelf)
 
-    def _keep(self, name: object, value: Shelf | _Bookmark) -> None:
+    def _keep(self, name: tuple[object, ...], value: Shelf | Bookmark) -> None:
         with self._lock:
             try:
                 self._recent[name] = value

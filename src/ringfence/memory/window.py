@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from base64 import b64decode
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
-from ringfence.agent.tool_results import as_text
-from ringfence.models import Message
+from ringfence.agent.inner import as_text
+from ringfence.models import File, Image, Message
 
 MESSAGE_TOKENS = 4
 IMAGE_TOKENS = 1000
@@ -27,6 +28,22 @@ class Mark:
     replies: int = 0  # and the model's turns since then.
 
 
+@dataclass(frozen=True, slots=True)
+class Bookmark:
+    """How far one history has been archived. Losing it costs time, and nothing else."""
+
+    mark: Mark
+    anchor: Message  # Its place in the history shows that this is the same history.
+    anchor_index: int
+    results: frozenset[str]
+
+    @property
+    def weight(self) -> int:
+        anchor = self.anchor  # Twice, for its wire form.
+        media: tuple[Image | File, ...] = (*anchor.images, *anchor.files)
+        return 1000 + 2 * (len(anchor.content) + sum(len(item.url) for item in media))
+
+
 @dataclass(slots=True)
 class Step:
     """Messages that leave together: a prompt and its first reply, or calls and their results."""
@@ -42,6 +59,7 @@ class Window:
     messages: tuple[Message, ...]
     left: list[tuple[str, dict[str, str]]]  # For each step that left: its key, and all its entries.
     results: dict[str, str]  # The whole text of the results that are shown in part.
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +91,7 @@ class Cutter:
             blanks = 0 if any(message.is_prompt for message in messages) else mark.replies
             messages[:0] = history[mark.prompt], *(_BLANK,) * blanks
         results = {key: text for step in kept for key, text in step.results.items()}
-        return Window(mark, tuple(messages), left, results)
+        return Window(mark, tuple(messages), left, results, rest)
 
     def fit(self, text: str, tokens: int) -> str:
         """The start of the text, up to so many tokens."""
@@ -113,7 +131,11 @@ class Cutter:
     def _size(self, message: Message) -> int:
         calls = (call.name + as_text(call.arguments) for call in message.tool_calls)
         text = "".join((message.content, message.reasoning, *calls))
-        return self.count(text) + MESSAGE_TOKENS + IMAGE_TOKENS * len(message.images)
+        size = self.count(text) + MESSAGE_TOKENS + IMAGE_TOKENS * len(message.images)
+        for file in message.files:
+            text = _text_of(file)
+            size += self.count(text) if text else IMAGE_TOKENS + len(file.url) // 133
+        return size
 
 
 def estimate_tokens(text: str) -> int:
@@ -139,12 +161,25 @@ def _transcript(messages: list[Message]) -> str:
         if message.content and message.tool_call_id not in recalls:
             lines.append(f"{message.role}: {message.content}")
         lines += [f"{message.role}: [an image, not kept]"] * len(message.images)
+        for file in message.files:
+            name, text = f"{message.role}: [the file {file.name!r}", _text_of(file)
+            lines.append(f"{name}]\n{text}" if text else f"{name}, not kept]")
         for call in message.tool_calls:
             if call.name == "recall":
                 recalls.add(call.id)
             else:
                 lines.append(f"call: {call.name} {as_text(call.arguments)}")
     return "\n".join(lines)
+
+
+def _text_of(file: File) -> str:
+    """What a model reads of a text file. Any other file gives nothing."""
+    if not file.media_type.startswith("text/"):
+        return ""
+    try:
+        return b64decode(file.url.partition(",")[2]).decode(errors="replace")
+    except ValueError:
+        return ""
 
 
 def _key(kind: str, text: str) -> str:
