@@ -129,6 +129,28 @@ def test_no_text_stays_in_the_sqlite_files(tmp_path):
         assert len(other.list("bob", "k")) == 30
 
 
+def test_a_large_file_is_overwritten_in_place_so_that_no_lease_waits_for_a_copy(
+    tmp_path, monkeypatch
+):
+    connect, statements = sqlite3.connect, []
+
+    def as_most_builds_do(*args, **options):
+        db = connect(*args, **options)
+        db.execute("PRAGMA secure_delete = OFF")
+        db.set_trace_callback(statements.append)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", as_most_builds_do)
+    monkeypatch.setattr(sqlite, "MAX_VACUUM_BYTES", 100_000)
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        store.write("bob", Write("k", "x", {"t": "his" * 50_000}))
+        for size in (9000, 10):
+            store.write("ada", Write("k", "x", {"t": "s3cret" * size}))
+        store.erase("ada")
+        assert not any(b"s3cret" in file.read_bytes() for file in tmp_path.iterdir())
+    assert "VACUUM" not in statements
+
+
 def test_a_reader_that_pins_the_log_is_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite, "WAIT_SECONDS", 0.1)
     with (

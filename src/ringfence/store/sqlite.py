@@ -16,6 +16,9 @@ from ringfence.store.turns import Turns
 from ringfence.store.waits import STEP_SECONDS, WAIT_SECONDS, check_wait
 
 QUEUE_SECONDS = 30
+# A rewrite holds every writer and heartbeat, so a long one would cost other owners their leases.
+MAX_VACUUM_BYTES = 32 << 20
+_SIZE = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 _HELD = (
     "Other writers held the database for {}, so nothing was written. "
     "Look for a process with an open transaction, or use PostgreSQL."
@@ -45,9 +48,11 @@ class SqliteStore(SqlStore):
 
     def _connect(self) -> sqlite3.Connection:
         # The driver's own wait is short, since nothing can end it. `_recover` waits on.
-        return sqlite3.connect(
+        connection = sqlite3.connect(
             self._path, timeout=STEP_SECONDS, isolation_level=None, check_same_thread=False
         )
+        connection.execute("PRAGMA secure_delete = ON")  # `erase` cannot reach what went before it.
+        return connection
 
     def _start(self) -> None:
         super()._start()
@@ -93,9 +98,10 @@ class SqliteStore(SqlStore):
 
     def _erase(self, owner: str) -> None:
         super()._erase(owner)
-        # Deleted text lingers in free pages, in the gaps of live ones, and in the log.
-        with self._writing(owner):
-            self._run(lambda db: db.execute("VACUUM"))
+        # Stray copies linger in the log, and in the gaps of pages that were split.
+        if self._run(lambda db: db.execute(_SIZE).fetchone()[0]) <= MAX_VACUUM_BYTES:
+            with self._writing(owner):
+                self._run(lambda db: db.execute("VACUUM"))
         since = monotonic()
         while self._run(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]):
             problem = (
