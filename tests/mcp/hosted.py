@@ -1,7 +1,9 @@
 """A hosted server on the SDK alone: its authorization server, and an MCP server behind it."""
 
+import asyncio
 import json
 import secrets
+import sys
 import time
 from contextlib import contextmanager
 
@@ -14,7 +16,9 @@ from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
 from mcp.shared.auth import OAuthToken
 from starlette.responses import Response
 
-from ringfence.mcp import TokenStore
+from ringfence import RequestContext
+from ringfence.mcp import McpManager, TokenStore
+from ringfence.store import open_store
 from tests.mcp.support import on_loopback
 
 
@@ -125,3 +129,18 @@ def hosted(wrap=lambda app: app):
 def oauth_app(store):
     back = "http://127.0.0.1/oauth/{issuer_hash}"
     return OAuthApp("Tests", store=TokenStore(store), redirect_uri=back)
+
+
+async def work(store_url, url):
+    """A worker process. For each owner on its input, it prints whom five calls at once were for."""
+    with open_store(store_url) as store:
+        async with McpManager({"h": {"url": url}}, oauth=oauth_app(store)) as manager:
+            for line in sys.stdin:
+                ctx = RequestContext(owner=line.strip())
+                calls = [tool.invoke(ctx) for tool in (await manager.get_tools(ctx))[:1] * 5]
+                answers = [json.loads(answer)[0] for answer in await asyncio.gather(*calls)]
+                print(json.dumps(answers), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(work(*sys.argv[1:]))

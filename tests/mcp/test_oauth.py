@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import httpx2
@@ -23,6 +26,7 @@ from tests.mcp import served
 from tests.mcp.hosted import hosted, oauth_app
 from tests.mcp.support import HELLO, names, on_loopback, sessions_only, use
 
+ROOT = Path(__file__).parents[2]
 both_revisions = pytest.mark.parametrize("wrap", [lambda a: a, sessions_only], ids=["2026", "2025"])
 
 
@@ -110,6 +114,35 @@ async def test_an_erased_owners_token_is_not_sent_again(store, wrap):
             assert await manager.get_tools(RequestContext(owner="ada")) == ()
             assert await who(manager, "bo") == ["bo", "bo"]
     assert not [token for token, _ in host.sent if token.startswith("ada.")]
+
+
+async def test_processes_on_sqlite_refresh_once_export_no_token_and_obey_an_erase(host, tmp_path):
+    async def ask(owner):
+        for process in processes:
+            process.stdin.write(f"{owner}\n".encode())
+        return [json.loads(await process.stdout.readline()) for process in processes]
+
+    with open_store(url := f"sqlite:///{tmp_path}/db") as store:
+        async with worker(host, store) as manager:
+            await asyncio.gather(who(manager, "ada"), who(manager, "bo"))
+        start = partial(asyncio.create_subprocess_exec, stdin=PIPE, stdout=PIPE, cwd=ROOT)
+        command = (sys.executable, "-m", "tests.mcp.hosted", url, host.url)
+        processes = [await start(*command) for _ in range(2)]
+        try:
+            assert await ask("ada") == [["ada"] * 5] * 2
+            host.access.clear()
+            assert await ask("ada") == [["ada"] * 5] * 2
+            assert host.refreshed == ["ada"]
+            assert store.list("ada", tokens.KIND)
+            assert store.export("ada")["records"] == []
+            store.erase("ada")
+            assert await ask("ada") == [[], []]
+            assert await ask("bo") == [["bo"] * 5] * 2
+            assert store.list("ada", tokens.KIND) == []
+        finally:
+            for process in processes:
+                process.stdin.close()
+                await process.wait()
 
 
 async def test_a_call_that_needs_another_scope_asks_for_it(host, store):

@@ -104,7 +104,7 @@ class Store(ABC):
         """All that is stored for one owner, read at one moment, as a JSON object.
 
         It has `records` (`kind`, `id`, `version`, `data`) and `journals` (`kind`, `id`, `state`,
-        `data`, `entries`).
+        `data`, `entries`). A `TokenStore`'s tokens are left out.
         """
         self._check(owner)
         return self._export(owner)

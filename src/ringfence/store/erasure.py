@@ -11,6 +11,9 @@ from typing import Any
 from ringfence.context.inner import began, get_current
 from ringfence.errors import StoreError
 
+# An export is handed on, and whoever held these could act as the owner elsewhere.
+CREDENTIALS = "ringfence.oauth"
+
 
 class Erased(StoreError):
     """Not a `ConflictError`, which callers answer by reading again and writing again."""
@@ -45,6 +48,7 @@ def exported(
         "records": [
             {"kind": kind, "id": name, "version": version, "data": data}
             for kind, name, version, data in records
+            if kind != CREDENTIALS
         ],
         "journals": [
             {"kind": kind, "id": name, "state": state, "data": json.loads(data)}

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import LimitError, UsageError
 from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
-from ringfence.store.erasure import Erased
+from ringfence.store.erasure import CREDENTIALS, Erased
 from ringfence.store.heads import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.journal.backend import Backend, Job
 from ringfence.store.journal.committer import Committer
@@ -28,6 +28,7 @@ from ringfence.store.memory import MemoryStore
 from ringfence.store.sql import SqlStore
 
 __all__ = [
+    "CREDENTIALS",
     "Change",
     "Erased",
     "Head",

@@ -11,8 +11,8 @@ from ringfence.context import current_context
 from ringfence.errors import ConflictError, StoreError, UsageError
 from ringfence.mcp.client.transport import sender
 from ringfence.store import Record, Store, Write
+from ringfence.store.inner import CREDENTIALS as KIND
 
-KIND = "ringfence.oauth"
 FORMAT = 1
 MAX_PENDING = 100
 
