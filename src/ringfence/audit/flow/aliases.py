@@ -98,13 +98,15 @@ class Aliases:
             return self._result(root, inside)
         if root.kind == "self":
             calls = self._graph.callers.get(root.scope, ())
-            sure = (each for each in calls if not each.made and self._graph.is_sure(each))
+            served = (each for each in calls if each.scope in self._phases.serving)
+            sure = (each for each in served if not each.made and self._graph.is_sure(each))
             owners = ((each, to, via[:-1]) for each in sure for to, via in each.same if via)
             return None, [
                 Node(to, () if via == (SUPER,) else via, False, c) for c, to, via in owners
             ]
         passed = () if is_request(root) else self._graph.passed(root)
-        return None, [Node(*same, inside, each) for each, given in passed for same in given.same]
+        surely = [(each, given) for each, given in passed if self._graph.is_sure(each)]
+        return None, [Node(*same, inside, each) for each, given in surely for same in given.same]
 
     def _named(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
         symbol, rest = self._graph.program.resolve(node.root, node.ref)

@@ -27,6 +27,7 @@ _HOSTED_CALLS = (
     frozenset({"environ", "start_response"}),
     frozenset({"request", "call_next"}),
 )
+_COPIES = re.compile(r"copy|clone")
 _HOOKS = ("process_request", "process_response", "process_view", "process_exception")
 _BUILT_ONCE = re.compile(
     r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Manager|Server|App|Application|Agent|Provider"
@@ -122,13 +123,16 @@ class Lifetimes:
         return self._own[cls]
 
     def _judge(self, cls: Symbol) -> Life:
-        lives = {self._site(call) for call in self._sites.get(cls, ())}
+        sites = self._sites.get(cls, ())
+        lives = {self._site(call) for call in sites}
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG
         maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
         if maker and any(map(is_request, maker.parameters)):
             return Life.SHORT
+        if any(call.scope.parent is cls and _COPIES.search(call.scope.short) for call in sites):
+            return Life.UNKNOWN  # It makes a new one of itself, as for each run.
         if Life.LONG in lives:
             if lives <= {Life.LONG, Life.LIKELY}:
                 return Life.LONG

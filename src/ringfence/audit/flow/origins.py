@@ -102,6 +102,11 @@ class Origins:
             return None, node.inputs
         origin, function = None, node.scope
         passed = [given.inputs for _, given in self._graph.passed(node)]
+        if "property" in function.marks and function.parent:  # An assignment calls its setter.
+            assigned = function.parent.inner.get(function.short)
+            passed += [
+                u.inputs for u in (assigned.uses if assigned else ()) if isinstance(u, Write)
+            ]
         caller = self._phases.entering(node)
         # An option of a public function, that none of the project's calls gives, is for its users.
         if not caller and function in self._phases.serving and function.short[0] != "_":

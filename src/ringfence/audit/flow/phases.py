@@ -163,7 +163,8 @@ class Phases:
         if is_request(parameter):
             return Caller.NONE if "test" in function.module.marks else Caller.REQUEST
         if function in self._hooks:
-            return Caller.LIKELY if _PERSON.fullmatch(name) and name != "username" else Caller.NONE
+            personal = _PERSON.fullmatch(name) and not name.endswith("name")
+            return Caller.LIKELY if personal and "start-up" not in function.marks else Caller.NONE
         level = self._roots.get(function, Caller.NONE)
         if (
             level == Caller.UNSEEN

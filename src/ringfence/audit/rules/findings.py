@@ -113,7 +113,10 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
         severity = "low"
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
-    weight = best.weight - 6 * ("example" in store.write.scope.module.marks)
+    example = "example" in store.write.scope.module.marks
+    if example and severity == "high" and best.way and best.way.caller < Caller.REQUEST:
+        severity = "medium"  # It may be a script, which serves nobody.
+    weight = best.weight - 6 * example
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
     return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")
 

@@ -35,7 +35,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
         if use.scope.kind == "function" and "test" not in use.scope.module.marks
         if use.op in _STORES or use.method == "concat" or (use.conditions and use.op == "reset")
         if not use.symbol or use.symbol.kind in _VARIABLES
-        if not (use.ref and use.ref[-1].startswith("__"))
+        if not (use.ref and use.ref[-1].startswith("__")) and not _calls_a_setter(use)
         if not (use.symbol and use.aliased and use.ref and aliases.is_constant(use.symbol))
     ]
     life_of = analysis.lifetimes.of_variable
@@ -64,6 +64,14 @@ def stores(analysis: Analysis) -> Iterator[Store]:
             yield Store(use, symbol, use.ref, Life.LONG, of_class=True)
         elif not (building and "instance" in symbol.marks and not use.ref[1:]):
             yield Store(use, symbol, use.ref, life_of(symbol))
+
+
+def _calls_a_setter(use: Write) -> bool:
+    """Whether it assigns to a property, whose setter is judged for what it does."""
+    if use.ref or not (use.symbol and use.symbol.parent and "instance" in use.symbol.marks):
+        return False
+    setter = use.symbol.parent.members.get(use.symbol.short)
+    return bool(setter and "property" in setter.marks)
 
 
 def _owners(use: Write) -> list[Handle]:

@@ -131,7 +131,9 @@ class Calls(Assignments):
             self.write(item_of(_at(call, 0), KEY), "grow", call.line, _stored(call, 1), "append")
         if name in ("get", "setdefault") and len(args) < 3 and not node.keywords:
             # The object may be a container, or have a `get` of its own.
-            return either(either(step(owners, item), _at(call, 1)), ((call, ()),))
+            fallback = args[1:] and (is_fixed(args[1]) or isinstance(args[1], ast.Subscript))
+            found = either(step(owners, item), _at(call, 1) if fallback else ())
+            return either(found, ((call, ()),))
         if name in _VIEWS:
             return step(step(_at(call, 0) if args else owners, EACH), WRAP)
         return None
