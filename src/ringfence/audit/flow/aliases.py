@@ -105,7 +105,7 @@ class Aliases:
                 Node(to, () if via == (SUPER,) else via, False, c) for c, to, via in owners
             ]
         passed = () if is_request(root) else self._graph.passed(root)
-        surely = [(each, given) for each, given in passed if self._graph.is_sure(each)]
+        surely = [(each, given) for each, given in passed if inside or self._graph.is_sure(each)]
         return None, [Node(*same, inside, each) for each, given in surely for same in given.same]
 
     def _named(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:

@@ -33,7 +33,7 @@ _BUILT_ONCE = re.compile(
     r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Manager|Server|App|Application|Agent|Provider"
     r"|Router|Registry|Engine|Executor|Schema|Gateway|Adapter|Repository|Store|Bot|Plugin|Backend"
     r"|Authenticator|Auth|Hooks?|CallbackHandler|Wrapper|Instrumentor|Pipeline|Retriever|Throttle"
-    r"|Limiter|Controller|Dispatcher|Orchestrator|Proxy|LLM|API|Api)(Base|Mixin)?$"
+    r"|Limiter|Dispatcher|Orchestrator|Proxy|LLM|API|Api)(Base|Mixin)?$"
 )
 _PER_REQUEST = re.compile(
     r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
@@ -76,7 +76,10 @@ class Lifetimes:
             if self._sites.get(cls) or not lives or self._hosted(cls):
                 lives.append(self._life(cls))
             both = self._sites.get(cls) and lives[-1] <= Life.UNKNOWN
-            self._family[cls] = min(max(lives), Life.UNKNOWN) if both else max(lives)
+            most = Life.UNKNOWN if both else Life.LIKELY if Life.SHORT in lives else Life.LONG
+            self._family[cls] = min(
+                max(lives), Life.LONG if self._hosted(cls) and not both else most
+            )
         return self._family[cls]
 
     def of_variable(self, symbol: Symbol) -> Life:
@@ -88,6 +91,13 @@ class Lifetimes:
         if "closure" not in symbol.marks or self._phases.serving.get(owner, 0) > Caller.UNSEEN:
             return Life.SHORT
         return Life.LONG if owner in self._phases.starting else Life.LIKELY
+
+    def is_for_users(self, symbol: Symbol) -> bool:
+        """Whether the project leaves it to its users to make the variable's owner."""
+        owner = symbol.parent or symbol
+        family = (owner, *self._graph.subclasses.get(owner, [])[:50])
+        made = (call for each in family for call in self._sites.get(each, ()))
+        return not (self._graph.callers.get(owner) or next(made, None))
 
     def _names(self, cls: Symbol) -> list[str]:
         return [cls.short, *self._graph.program.type_names(cls)]
@@ -124,7 +134,9 @@ class Lifetimes:
 
     def _judge(self, cls: Symbol) -> Life:
         sites = self._sites.get(cls, ())
-        lives = {self._site(call) for call in sites}
+        # An example makes its objects once because it has one user.
+        shown = {c for c in sites if "example" in c.scope.module.marks - cls.module.marks}
+        lives = {min(self._site(c), Life.LIKELY if c in shown else Life.LONG) for c in sites}
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG

@@ -97,11 +97,13 @@ class Judge:
             return None
         signs = Signs(
             life=store.life,
+            for_users=self._analysis.lifetimes.is_for_users(symbol),
             caller=caller,
             distance=distance,
             personal=bool((way and way.personal) or IDENTITY.fullmatch(symbol.short.strip("_"))),
             waits=waits and not lazy,
             reused=bool(later),
+            handed=any(use.scope is not write.scope for use in later),
             # What is inside an object may be read by code that is not the project's.
             read=bool(later or others or store.ref or store.way or (lazy and readers)),
             lazy=lazy,

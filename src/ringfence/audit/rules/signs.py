@@ -10,11 +10,13 @@ from ringfence.audit.flow.phases import Caller
 @dataclass(frozen=True, slots=True)
 class Signs:
     life: Life
+    for_users: bool  # Nothing in the project makes the object.
     caller: Caller
     distance: int  # How far the value came.
     personal: bool  # It identifies someone.
     waits: bool  # The request awaits, and then reads it back.
     reused: bool  # The request reads it back.
+    handed: bool  # It does so in another function.
     read: bool  # Another request could read it.
     lazy: bool  # Only the first caller writes it.
     pooled: bool  # It is added to what others wrote.
@@ -49,7 +51,10 @@ class Signs:
                 return "high"
             return "medium" if caller > Caller.UNSEEN else ""
         if life == Life.LONG:
-            return "high" if caller > Caller.UNSEEN or self.reused else "low"
-        if caller == Caller.REQUEST or (caller == Caller.LIKELY and (self.waits or self.personal)):
+            if caller > Caller.UNSEEN or self.handed or self.waits:
+                return "high"
+            return "medium" if self.reused else "low"
+        direct = self.distance <= 1 and (self.personal or caller == Caller.REQUEST)
+        if self.for_users and caller > Caller.UNSEEN and (self.waits or direct):
             return "high"
-        return "medium" if caller == Caller.LIKELY or self.reused else ""
+        return "medium" if caller > Caller.UNSEEN or self.reused else ""
