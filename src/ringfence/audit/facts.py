@@ -37,11 +37,11 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, blank, bounded, closure, default, inherited, instance,
-    # mutable-default, object-default, weak. Modules: command, example, package, test.
-    # Functions: app-factory, async, cached, clock, decorator, factory, handler, holds-context,
-    # holds-token, one-context, returned, start-up.
-    # Classes: called-early (at module level), called-late, singleton (kept in a global).
+    # Variables: annotated, blank, bounded, class-default, closure, default, expires, inherited,
+    # instance, mutable-default, object-default, weak. Modules: command, example, package, test.
+    # Functions: app-factory, async, clock, decorator, factory, holds-context, holds-token,
+    # returned, and what the scanner reads from their decorators. Classes: called-early (at
+    # module level), called-late, cloned, one-instance, singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
     hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
     parameters: Sequence[Value] = ()
@@ -73,6 +73,7 @@ class Value:
     same: Handles = ()  # The objects that it may be.
     given: bool = False  # Some of it came in through a parameter.
     hint: Ref = ()
+    optional: bool = False  # It is a parameter with a default.
 
 
 @dataclass(slots=True, eq=False)

@@ -131,7 +131,7 @@ class Program:
                 return None, ()
             name, rest = ".".join((name, *rest[1 : (wide or 0) + 1])), rest[(wide or 0) + 1 :]
             made = Symbol(name, "container" if rest else "value", module, use.line, module.file)
-            made.marks.update(["bounded", "external"])
+            made.marks.add("bounded")
             return module.members.setdefault(name, made), rest
         if owner.kind in ("module", "class", "function") and rest[0] not in ITEMS and not rest[1:]:
             made = owner.add(rest[0], "value", use.line)

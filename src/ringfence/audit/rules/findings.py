@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 
-from ringfence.audit.facts import ITEMS, Symbol, Value, Write
+from ringfence.audit.facts import ITEMS, KEY, Symbol, Value, Write
 from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
@@ -166,7 +166,7 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
 def _is_cache(state: State) -> bool:
     """Whether a function that looks an entry up also gives it back, and does not only count."""
     return "expires" in state.symbol.marks or any(
-        use.scope.results for use in state.reads if use.op != "read"
+        use.scope.results for use in state.reads if use.op != "read" or use.ref == (KEY,)
     )
 
 

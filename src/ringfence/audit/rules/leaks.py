@@ -81,13 +81,7 @@ class Judge:
         others = [use for use in readers if use.scope is not write.scope]
         lazy = not store.ref and state.is_lazy(write)
         distance = way.distance if way else 0
-        # What is built once is mostly built from settings, or is a secret for everyone.
-        if (
-            lazy
-            and way
-            and caller < Caller.REQUEST
-            and (distance > NEAR or isinstance(way.nodes[0], Call))
-        ):
+        if lazy and way and caller < Caller.REQUEST and _is_a_setting(way):
             return None
         if (
             state.is_locked(write)
@@ -196,6 +190,13 @@ class Judge:
 
 def _says_who(parameter: Value) -> bool:
     return bool(IDENTITY.fullmatch(parameter.name)) or is_request(parameter)
+
+
+def _is_a_setting(way: Way) -> bool:
+    """What is built once is mostly built from an option, or is a secret for everyone."""
+    source = way.nodes[0]
+    option = isinstance(source, Value) and source.optional and not way.personal
+    return way.distance > NEAR or isinstance(source, Call) or option
 
 
 def _passers(way: Way | None) -> list[Symbol]:

@@ -73,7 +73,8 @@ class State:
     @property
     def expires(self) -> bool:
         """Whether its entries have a time to live: a function that tests it reads the clock."""
-        tests = (use for use in self.reads if use.op != "read")
+        refills = {use.scope for use in self.writes if use.conditions and use.op == "grow"}
+        tests = (use for use in self.reads if use.op != "read" or use.scope in refills)
         return "expires" in self.symbol.marks or any("clock" in use.scope.marks for use in tests)
 
     def shape(self) -> Shape | None:

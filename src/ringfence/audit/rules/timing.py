@@ -80,7 +80,7 @@ def late_counts(analysis: Analysis) -> Iterator[Finding]:
 
 def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator[Finding]:
     checks: dict[tuple[Symbol, Ref], Use | Call] = {}
-    counted = set()
+    counted, aged = set(), set()
     for at, use in steps:
         state = use.symbol or scope
         # `runs[id].age` is not the size of `runs`, but `runs.values()` is.
@@ -89,7 +89,11 @@ def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator
         if key in counted or ("closure" in state.marks and not is_single(state)):
             continue
         if use.op == "limit":
+            if "clock" in use.scope.marks and ITEMS.union(["get"]).intersection(use.ref[:1]):
+                aged.add(state)
             checks[key] = at
+        elif state in aged and use.op == "grow" and not getattr(use, "method", ""):
+            continue  # An entry that is too old is replaced: it is a cache, and not a limit.
         elif check := checks.get(key):
             counted.add(key)  # Counted before any await, it is a reservation.
             if at.awaits > check.awaits and not (check.lock and check.lock == at.lock):

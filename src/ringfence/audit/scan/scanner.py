@@ -150,6 +150,7 @@ class Scanner(Statements):
                 value.same = ((kept, ()), *value.same)
             elif isinstance(default, ast.Name | ast.Attribute):
                 value.same = either(value.same, self.locate(default))
+            value.optional = default is not None
             found.append(value)
             frame.names[name] = value
         function.parameters = found
