@@ -5,46 +5,57 @@ Run: python examples/chat/app.py [--model ollama:qwen3]
 
 import argparse
 import asyncio
+import json
+import unicodedata
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
+from threading import Lock
 from typing import Annotated
 from urllib.parse import quote, unquote
 
 import uvicorn
-from cachetools import LRUCache
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Response
 from fastapi.requests import HTTPConnection
-from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.staticfiles import StaticFiles
 
 from ringfence import (
     Agent,
     Budget,
     Conversation,
     RequestContext,
-    RunRegistry,
+    RequestVar,
     ToolCall,
     current_context,
+    errors,
+    tool,
 )
-from ringfence.agent import RunHandle
-from ringfence.documents import Document, Documents
-from ringfence.errors import ConflictError, LimitError, NotFoundError, UsageError
+from ringfence.documents import Documents
+from ringfence.durable import DurableRuns
 from ringfence.integrations import ASGIMiddleware, server_sent_events
-from ringfence.models import Message, Model, ModelRequest, ScriptedModel
-from ringfence.store import open_store
+from ringfence.limits import Quota
+from ringfence.models import Message, Model, ModelRequest, Price, ScriptedModel
+from ringfence.store import Write, open_store
 
-STATUSES = ((UsageError, 400), (NotFoundError, 404), (ConflictError, 409), (LimitError, 429))
+STATUSES = (
+    (errors.UsageError, 400),
+    (errors.NotFoundError, 404),
+    (errors.ConflictError, 409),
+    (errors.LimitError, 429),
+)
 HEADING = "## Notes\n"
+LISTED = 1000
+Text = Annotated[str, Body(embed=True)]
+on_screen = RequestVar("on_screen", default="", portable=True)
 
 
-def request_for(scope) -> RequestContext:
-    # The cookie is taken on trust. Put your own authentication here before you deploy this.
-    owner = unquote(HTTPConnection(scope).cookies.get("user", "")) or None
-    return RequestContext(owner=owner, budget=Budget(max_turns=20, timeout=300))
-
-
-async def signed_in() -> RequestContext:
-    if (ctx := current_context()).owner is None:
+async def signed_in(user: str | None = None) -> RequestContext:
+    """All tabs share the cookie, so each also says whom it shows, as `?user=`."""
+    ctx = current_context()
+    if user is not None and user != ctx.owner:
+        raise HTTPException(401, f"{user} is no longer signed in, so this tab is out of date.")
+    if ctx.owner is None:
         raise HTTPException(401, "Sign in first.")
     return ctx
 
@@ -52,28 +63,48 @@ async def signed_in() -> RequestContext:
 Ctx = Annotated[RequestContext, Depends(signed_in)]
 
 
-@dataclass(frozen=True)
-class Turn:
-    """A user's latest run, with what a reloaded page needs in order to join it."""
-
-    run: RunHandle
-    prompt: str
-    earlier: int  # How many messages came before it.
-
-
-def create_app(database: str, model: Model | str) -> FastAPI:
+def create_app(
+    database: str,
+    model: Model | str,
+    *,
+    max_cost: float | None = None,
+    max_tokens: int = 1_000_000,
+    timeout: float = 300,
+) -> FastAPI:
     store = open_store(database)
-    documents, registry = Documents(store), RunRegistry()
-    agent = Agent(
-        "Help with the user's document. Edit it when asked.", tools=[documents], model=model
-    )
-    # Used only on the event loop, so it needs no lock.
-    turns: LRUCache[str, Turn] = LRUCache(10_000)
+    documents, first_document = Documents(store), Lock()
+    quota = Quota(store, per="day", max_cost=max_cost, max_tokens=max_tokens)
+    budget = Budget(max_turns=20, timeout=timeout)
+
+    def request_for(scope) -> RequestContext:
+        # The cookie is taken on trust. Put your own authentication here before you deploy this.
+        owner = unquote(HTTPConnection(scope).cookies.get("user", "")) or None
+        return RequestContext(owner=owner, budget=budget, quota=quota if owner else None)
+
+    def request_of_run(snapshot) -> RequestContext:
+        ctx = RequestContext.restore(snapshot, quota=quota)
+        # A run starts on the document that the user sees, not on one that the last run opened.
+        ctx.document = on_screen.get(ctx=ctx) or ctx.document
+        on_screen.set("", ctx=ctx)
+        return ctx
+
+    @tool(needs_approval=True)
+    def delete_document(ctx: RequestContext, title: str) -> str:
+        """Delete the document with this title, for good."""
+        found = [info.id for info in documents.list(ctx, limit=LISTED) if info.title == title]
+        if len(found) != 1:
+            raise errors.ToolError(f"{len(found)} documents have that title, so none was deleted.")
+        documents.delete(ctx, found[0], version=documents.get(ctx, found[0]).version)
+        return "Deleted."
+
+    instructions = "Help with the user's document. Edit it when asked."
+    agent = Agent(instructions, tools=[documents, delete_document], model=model, name="chat")
+    runs = DurableRuns(store, [agent], lease=5, context=request_of_run)
 
     @asynccontextmanager
     async def lifespan(app):
         with store:
-            async with agent, registry:
+            async with agent, runs:
                 yield
 
     app = FastAPI(lifespan=lifespan)
@@ -81,95 +112,141 @@ def create_app(database: str, model: Model | str) -> FastAPI:
     for kind, status in STATUSES:
         app.add_exception_handler(kind, lambda _, e, s=status: JSONResponse({"detail": str(e)}, s))
 
-    def load(ctx: RequestContext) -> tuple[Document, tuple[Message, ...]]:
-        """The document that the user's chat is on, and its messages."""
-        messages, active = (), None
-        with suppress(NotFoundError):
-            conversation = Conversation.load(ctx, store, "chat")
-            messages, active = conversation.messages, conversation.document
-        if active is None and not documents.list(ctx, limit=1):
-            documents.create(ctx, "Notebook", f"# {ctx.owner}'s notebook\n\n{HEADING}")
-        return documents.get(ctx, active or documents.list(ctx, limit=1)[0].id), messages
-
-    def going_on(ctx: RequestContext) -> Turn | None:
-        turn = turns.get(ctx.owner)
-        return turn if turn and not turn.run.done else None
-
-    @app.get("/")
-    async def page():
-        return FileResponse(Path(__file__).with_name("index.html"))
+    def desk(ctx: RequestContext, chat: str = "", document: str = "") -> dict:
+        """The user's chats and documents, with one of each opened."""
+        titles = {r.id: r.data["title"] for r in store.list(ctx.owner, "title", limit=LISTED)}
+        chats = {c.id: c for c in Conversation.list(ctx, store, limit=LISTED)}
+        chat = chat or max(chats, default="chat")
+        opened = chats.get(chat) or Conversation()
+        with first_document:
+            if not (listed := documents.list(ctx, limit=LISTED)):
+                notes = f"# {ctx.owner}'s notebook\n\n{HEADING}"
+                listed = [documents.create(ctx, "Notebook", notes)]
+        ids = [info.id for info in listed]
+        document = next(id for id in (document, opened.document, ids[0]) if id in ids)
+        return {
+            "user": ctx.owner,
+            "chat": chat,
+            "chats": [{"id": id, "title": titles.get(id, "Chat")} for id in reversed(chats)],
+            "messages": opened.messages,
+            "document": asdict(documents.get(ctx, document)),
+            "documents": [{"id": info.id, "title": info.title} for info in listed],
+        }
 
     @app.post("/api/sign-in")
-    async def sign_in(
-        name: Annotated[str, Body(embed=True, pattern=r"^[\w-]{1,40}$")], response: Response
-    ):
-        response.set_cookie("user", quote(name), httponly=True, samesite="strict")
+    async def sign_in(name: Text, response: Response):
+        name = unicodedata.normalize("NFC", " ".join(name.split()))
+        if not (0 < len(name) <= 40 and name.isprintable()):
+            raise HTTPException(422, "Give a name of 1 to 40 visible characters.")
+        response.set_cookie("user", quote(name, safe=""), httponly=True, samesite="strict")
 
     @app.post("/api/sign-out")
-    async def sign_out(response: Response):
+    async def sign_out(ctx: Ctx, response: Response):
         response.delete_cookie("user")
 
     @app.get("/api/state")
-    async def state(ctx: Ctx):
-        turn = going_on(ctx)  # Asked first: a run that ends meanwhile can still be replayed.
-        document, messages = await store.call(load, ctx)
-        return {
-            "user": ctx.owner,
-            "document": asdict(document),
-            "messages": [
-                {"role": m.role, "text": m.content, "tools": [call.name for call in m.tool_calls]}
-                for m in messages[: turn and turn.earlier]
-                if m.role != "tool"
-            ],
-            "run": turn and {"id": turn.run.id, "prompt": turn.prompt},
-        }
+    async def state(ctx: Ctx, chat: str = "", document: str = ""):
+        state = await store.call(desk, ctx, chat, document)
+        latest = {}  # The newest run of each chat that has a recent one, or one under way.
+        for status in (None, "queued", "running", "waiting"):
+            for run in await runs.list(ctx, status=status, limit=100 if status else 10):
+                latest.setdefault(run.conversation, run)
+        for listed in state["chats"]:
+            listed["status"] = latest[listed["id"]].status if listed["id"] in latest else "ended"
+        state["run"] = state["failed"] = None
+        if run := latest.get(state["chat"]):
+            about = {"id": run.id, "prompt": run.prompt}
+            if run.result is None:
+                state["run"] = about | {"pending": [asdict(call) for call in run.pending]}
+            else:  # It may have ended since the chat was read.
+                state["messages"] = run.result.messages
+                state["failed"] = run.result.problem and about | asdict(run.result.problem)
+        state["messages"] = for_the_page(state["messages"])
+        spent = await quota.spent(ctx)
+        state["spent"] = {"cost": spent.cost, "tokens": spent.input_tokens + spent.output_tokens}
+        state["limit"] = {"cost": max_cost, "tokens": max_tokens}
+        # As ASCII, since a model may write half of a character, which UTF-8 cannot hold.
+        return Response(json.dumps(state), 200, {"Cache-Control": "no-store"}, "application/json")
+
+    @app.post("/api/documents")
+    def create(ctx: Ctx, title: Text, content: Text = ""):
+        return asdict(documents.create(ctx, title, content or f"# {title}\n\n{HEADING}"))
 
     @app.put("/api/documents/{id}")
-    def save(ctx: Ctx, id: str, content: Annotated[str, Body()], version: Annotated[int, Body()]):
+    def save(ctx: Ctx, id: str, content: Text, version: Annotated[int, Body()]):
         return asdict(documents.update(ctx, id, content, version=version))
 
     @app.post("/api/runs")
-    async def start(ctx: Ctx, prompt: Annotated[str, Body(embed=True, max_length=10_000)]):
-        document, messages = await store.call(load, ctx)
-        if going_on(ctx):  # No await from here on, so two tabs cannot both pass.
-            raise HTTPException(409, "The agent is still working. Wait for it, or stop it.")
-        ctx.document = document.id
-        run = registry.start(agent, prompt, conversation=Conversation(store, "chat"))
-        turns[ctx.owner] = Turn(run, prompt, len(messages))
+    async def start(
+        ctx: Ctx, prompt: Text, chat: Text = "chat", document: Text = "", id: Text = ""
+    ):
+        """Sending the same `id` again, after a lost reply, starts nothing more."""
+        if not 0 < len(prompt.strip()) <= len(prompt) <= 10_000:
+            raise HTTPException(422, "Write a message of 1 to 10,000 characters.")
+        on_screen.set((await store.call(desk, ctx, chat, document))["document"]["id"])
+        run = await runs.start(
+            ctx, agent, prompt, conversation=chat, id=id or None, if_busy="refuse"
+        )
+        with suppress(errors.ConflictError):  # The first message names the chat.
+            await store.call(
+                store.write, ctx.owner, Write("title", chat, {"title": prompt[:80]}, 0)
+            )
         return {"id": run.id, "prompt": prompt}
 
     @app.get("/api/runs/{id}/events")
-    async def follow(ctx: Ctx, id: str, last_event_id: Annotated[str | None, Header()] = None):
+    def follow(ctx: Ctx, id: str, last_event_id: Annotated[str | None, Header()] = None):
         return StreamingResponse(
-            server_sent_events(ctx, registry, id, last_event_id=last_event_id),
+            server_sent_events(ctx, runs, id, last_event_id=last_event_id),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
         )
 
+    @app.post("/api/runs/{id}/decisions")
+    async def decide(ctx: Ctx, id: str, call: Text, approve: Annotated[bool, Body()]):
+        await runs.decide(ctx, id, call, approve=approve)
+
     @app.delete("/api/runs/{id}")
     async def stop(ctx: Ctx, id: str):
-        registry.cancel(ctx, id)
+        await runs.cancel(ctx, id)
 
+    app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
     return app
 
 
-def note_taker(pause=lambda: asyncio.sleep(0.15)) -> ScriptedModel:
-    """Stands in for a model: it adds each message to the notes, and answers word by word."""
+def for_the_page(messages: tuple[Message, ...]) -> list[dict]:
+    """Each message, with the tools that it called and the error of each, if it had one."""
+    shown = []
+    for m in messages:
+        if m.role == "tool":
+            shown[-1]["errors"].append(m.content if m.is_error else None)
+        else:
+            calls = {"tools": [call.name for call in m.tool_calls], "errors": []}
+            shown.append({"role": m.role, "text": m.content, "cut": m.is_error, **calls})
+    return shown
 
-    def add_note(request: ModelRequest) -> ToolCall:
+
+def note_taker(pause=lambda: asyncio.sleep(0.15)) -> ScriptedModel:
+    """Stands in for a model: it adds each message to the notes, or obeys "Delete TITLE"."""
+
+    def act(request: ModelRequest) -> ToolCall:
         note = request.messages[-1].content
+        if note.lower().startswith("delete "):
+            return ToolCall("delete_document", {"title": note[7:].strip()})
         return ToolCall("edit_document", {"find": HEADING, "replace": f"{HEADING}- {note}\n"})
 
     async def answer(request: ModelRequest) -> str:
+        *_, asked, result = request.messages
         text = "I added that to your notes. Reload the page while I write, and I carry on."
-        if request.messages[-1].is_error:
+        if asked.tool_calls[0].name == "delete_document":
+            text = "I deleted nothing." if result.is_error else "I deleted it."
+        elif result.is_error:
             text = f"I am only a script, and need exactly one line that says {HEADING.strip()}"
         for word in text.split():
             await request.emit("text", f"{word} ")
             await pause()
         return text
 
-    return ScriptedModel([add_note, answer])
+    return ScriptedModel([act, answer], price=Price(input=2, output=8))
 
 
 if __name__ == "__main__":
@@ -177,6 +254,9 @@ if __name__ == "__main__":
     parser.add_argument("--model", help="such as ollama:qwen3 (default: a script)")
     parser.add_argument("--database", default="sqlite:///chat.db")
     parser.add_argument("--port", type=int, default=8000)
-    options = parser.parse_args()
-    app = create_app(options.database, options.model or note_taker())
-    uvicorn.run(app, port=options.port, timeout_graceful_shutdown=3)
+    parser.add_argument("--max-cost", type=float, help="US dollars a day for each user")
+    parser.add_argument("--max-tokens", type=int, default=1_000_000, help="a day for each user")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for one answer")
+    options = vars(parser.parse_args())
+    port, options["model"] = options.pop("port"), options["model"] or note_taker()
+    uvicorn.run(create_app(**options), port=port, timeout_graceful_shutdown=3, access_log=False)
