@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from ringfence.errors import ConflictError, ModelError, QuotaSpent, Refused
+from ringfence.models.endpoint import NoKey
 
 _MESSAGES = MappingProxyType(
     {
@@ -61,6 +62,8 @@ def problem_of(error: BaseException) -> Problem:
         return Problem("refused", str(error) or "The request was declined.")
     if isinstance(error, ModelError):
         return problem(error.code or _BY_STATUS.get(error.status or 0, "model_unavailable"))
+    if isinstance(error, NoKey):
+        return Problem("model_auth", "The model's provider needs a key. Have one set.")
     if isinstance(error, QuotaSpent):
         return problem("quota")
     return problem("busy" if isinstance(error, ConflictError) else "internal")

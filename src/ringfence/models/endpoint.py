@@ -22,6 +22,10 @@ _VENDORS = (
 )
 
 
+class NoKey(UsageError):
+    """A vendor needs a key, and none was given."""
+
+
 def locate(
     prefix: str, default: str, base_url: str | None, api_key: str | None, usual: str = ""
 ) -> tuple[SplitResult, str]:
@@ -38,7 +42,7 @@ def locate(
     if not isinstance(api_key, str) or not re.fullmatch(r"[ -~]*", api_key := api_key.strip()):
         raise UsageError("The API key must be one line of ASCII text. Copy it again.")
     if not api_key and url.hostname == urlsplit(default).hostname:
-        raise UsageError(f"{url.hostname} needs a key. Set {prefix}_API_KEY, or pass api_key=.")
+        raise NoKey(f"{url.hostname} needs a key. Set {prefix}_API_KEY, or pass api_key=.")
     return url, api_key
 
 
