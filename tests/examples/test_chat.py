@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from ringfence import ToolCall
 from ringfence.errors import ModelError
-from ringfence.models import ScriptedModel
+from ringfence.models import OpenAIModel, ScriptedModel
 from tests.integrations.servers import ROOT, started, wait_for, wait_for_port
 from tests.models.server import FakeServer, Raw, Turn
 from tests.support import free_port, missing
@@ -183,15 +183,22 @@ def test_a_stale_tab_is_refused_and_says_so(serve, visit):
     ada.api("POST", "sign-in", name="bob")
     bob = ada.another()
     expect(bob.text).to_have_value(notebook(name="bob"))
-    ada.text.fill(notebook())
-    with ada.page.expect_response("**/api/runs*") as sent:
-        ada.button("Send").click()
-    assert sent.value.status == 401
+    with ada.page.expect_response("**/api/documents/*") as saved:
+        ada.button("Save").click()
+    sent = ada.api("POST", "runs?user=ada", prompt="From the old tab")
+    assert (saved.value.status, sent.status) == (401, 401)
     ada.page.unroute("**/api/state*")
     ada.says("ada is no longer signed in")
     expect(ada.text).to_be_hidden()
     assert "bob" not in ada.page.content()
     assert bob.api("GET", "state").json()["chats"] == []
+
+    bob.button("Sign out").click()
+    expect(bob.button("Sign in")).to_be_visible()
+    ada.button("Reload").click()
+    ada.sign_in("ada")
+    expect(ada.text).to_have_value("Private")
+    expect(ada.prompt).to_have_value("From the old tab")
 
 
 def test_typing_during_the_agents_edit_is_kept(serve, visit, gate):
@@ -268,6 +275,16 @@ def test_each_failure_gives_its_reason(serve, visit):
     expect(ada.page.locator("#log .failed")).to_contain_text(
         ["No answer was given.", "edit_document failed: `find` is not in", "Your quota is used up."]
     )
+
+
+def test_a_missing_key_is_named(serve, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    url = serve(ScriptedModel([lambda request: OpenAIModel("gpt-6-luna")]))  # Built, never called.
+    with httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60) as http:
+        http.post("/sign-in", json={"name": "ada"})
+        http.post("/runs", json={"prompt": "Hello"})
+        assert "needs a key" in wait_for(lambda: http.get("/state").json()["failed"])["message"]
 
 
 def test_a_hang_and_a_broken_answer_are_explained(serve, visit):

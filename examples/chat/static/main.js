@@ -75,7 +75,7 @@ function draw() {
   list("chats", chats, state.chat, (id) => open({ chat: id, document: "" }, "chat"));
   list("documents", documents, state.document.id, (id) => open({ document: id }, "editor"));
 
-  const dollars = (n) => `$${n.toFixed(n > 0 && n < 0.1 ? 4 : 2)}`;
+  const dollars = (n) => `$${n.toFixed(4).replace(/0{1,2}$/, "")}`;
   const cap = limit.cost === null ? "" : ` of ${dollars(limit.cost)}`;
   write($("cost"), spent.cost === null ? "no known price" : dollars(spent.cost) + cap);
   write($("tokens"), `${spent.tokens.toLocaleString()} of ${limit.tokens.toLocaleString()} tokens`);
