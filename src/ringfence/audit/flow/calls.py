@@ -102,6 +102,8 @@ class CallGraph:
                 targets = self._methods.get(call.name, [])
                 if len(targets) > _GUESSES:
                     continue
+                # Commands and examples call the rest of a project, and are not called by it.
+                targets = [each for each in targets if not _roles(each) - _roles(call.scope)]
                 self.guessed.add(call)
             self._join(call, targets)
 
@@ -202,6 +204,10 @@ def filling(call: Call, parameter: Value) -> list[Argument]:
         ]
     exact = [each for each in call.arguments if each.key in (position, parameter.name)]
     return exact or [each for each in call.arguments if each.key == "*"]
+
+
+def _roles(function: Symbol) -> set[str]:
+    return function.module.marks & {"command", "example"}
 
 
 def _first(classes: list[Symbol], name: str) -> Symbol | None:
