@@ -174,7 +174,7 @@ async def test_tasks_and_conversations_are_bounded_and_shutdown_cancels():
         with pytest.raises(errors.TaskNotFoundError):
             await ada.get_task(wire.GetTaskRequest(id=tasks[0].id))
         assert text(await send(ada, "two", context_id="a")) == "two."
-        assert len(chat.app._guarded._app._dispatcher.request_handler._openings) == 2
+        assert len(chat.app._guarded._app._dispatcher.request_handler._keeper._openings) == 2
         live = [await send(ada, "wait", AT_ONCE) for _ in range(2)]
         for method in ("SendMessage", "SendStreamingMessage"):
             answer = await raw.post(url, json=request(method, **MessageToDict(message("more"))))
@@ -292,6 +292,51 @@ async def test_bad_requests_get_their_codes():
         assert old.json()["error"]["code"] == -32009
 
 
+async def test_an_old_client_and_a_wrong_content_type_are_told_so():
+    facade = A2aLocalFacade()
+    facade.register_service("mine", {"tasks/mine": lambda ctx, params: "ours"})
+    async with served(Chat(facade=facade).app) as url, http("ada") as raw:
+
+        async def answer(body, version="1.0", kind="application/json"):
+            content = body if isinstance(body, str) else json.dumps(body)
+            headers = {"A2A-Version": version, "Content-Type": kind}
+            reply = (await raw.post(url, content=content, headers=headers)).json()
+            return reply["error"]["code"] if "error" in reply else reply["result"]
+
+        for method in ("message/send", "message/stream", "tasks/get"):
+            codes = [await answer(request(method), version) for version in ("", "0.3", "1.0")]
+            assert codes == [-32009, -32009, -32601]
+        assert await answer(request("tasks/mine"), "") == "ours"
+        assert await answer("{'a': 1}", kind="text/plain") == -32005
+        assert await answer("{'a': 1}", kind="application/a2a+JSON; charset=utf-8") == -32700
+        assert "task" in await answer(said(), kind="application/x-www-form-urlencoded")  # curl -d
+
+
+async def test_json_bytes_and_a_pdf_reach_the_model():
+    def seen(request):
+        return repr([getattr(part, "name", part) for part in request.messages[-1].parts])
+
+    parts = [
+        Part(raw=b'\xef\xbb\xbf{"n": 7}', media_type="application/json"),
+        Part(raw=b"%PDF-1.7", filename="a.pdf"),
+        Part(raw=b"a,b", filename="b.csv"),
+    ]
+    async with served(A2aApp(Agent(model=ScriptedModel([seen])))) as url, client(url) as caller:
+        assert text(await send(caller, "", parts=parts)) == repr(['{"n": 7}', "a.pdf", "a,b"])
+
+
+async def test_a_context_that_another_call_has_is_refused():
+    shared = RequestContext(owner="ada")
+    chat = Chat(context=lambda owner: shared)
+    async with served(chat.app) as url, client(url, "ada") as ada, http("ada") as raw:
+        first = asyncio.create_task(send(ada, "wait"))
+        await chat.entered.wait()
+        assert (await raw.post(url, json=request("ListTasks"))).status_code == 500
+        assert not shared.closed
+        chat.go.set()
+        assert text(await first) == "wait."
+
+
 async def test_the_guard_stands_before_everything_but_the_card():
     card = "/.well-known/agent-card.json"
     app = Chat(max_body=500, origins=["https://app.example"], card={"description": "Mine"}).app
@@ -369,7 +414,9 @@ def test_bad_options_are_refused(options):
 
 async def test_shared_state_is_touched_only_under_its_lock():
     app = Chat().app
-    unlocked = watch(app._guarded._app._dispatcher.request_handler, "_openings", "_conversations")
+    unlocked = watch(
+        app._guarded._app._dispatcher.request_handler._keeper, "_openings", "_conversations"
+    )
     async with served(app) as url, client(url, "ada") as ada:
         await send(ada, "hi")
         assert (await ada.list_tasks(wire.ListTasksRequest())).total_size == 1

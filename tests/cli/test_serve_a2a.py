@@ -49,6 +49,8 @@ async def test_the_official_client_talks_to_the_command(tmp_path):
     ("arguments", "status", "words"),
     [
         (f"{__name__}:AGENT --host 0.0.0.0", 2, "--auth"),
+        (f"{__name__}:AGENT --durable", 2, "--store"),
+        (f"{__name__}:APP --durable --store memory:", 2, "Pass an Agent"),
         (f"{__name__}:APP", 2, "Pass an Agent"),
         (f"{__name__}:AGENT --facade {__name__}:APP", 2, "A2aLocalFacade"),
         (f"{__name__}:AGENT --store nonsense", 2, "not a store URL"),

@@ -1,11 +1,19 @@
 import asyncio
 import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
+import httpx
 import pytest
 from pydantic import BaseModel
 
 from ringfence import Agent, RequestContext, ToolCall
 from ringfence.agent import RunRegistry
+from ringfence.durable import DurableRuns
 from ringfence.errors import LimitError, NotFoundError, UsageError
 from ringfence.integrations import server_sent_events
 from ringfence.models import ScriptedModel
@@ -95,3 +103,51 @@ async def test_mistakes_are_raised_before_the_response_starts():
         for heartbeat in (0, None, float("nan")):
             with pytest.raises(UsageError, match="heartbeat"):
                 server_sent_events(*run, heartbeat=heartbeat)
+
+
+async def test_a_durable_run_is_read_from_any_worker_and_its_mistakes_come_from_the_call(store):
+    agent, ctx = Agent(model=ScriptedModel(["Hello"])), RequestContext(owner="ada")
+    worker, reader = DurableRuns(store, [agent]), DurableRuns(store, [])
+    run = ctx, reader, (await worker.start(ctx, agent, "Go.")).id
+    frames = server_sent_events(*run)
+    with pytest.raises(UsageError, match="0 events"):
+        server_sent_events(*run, last_event_id="1")
+    await worker.resume(ctx, run[2])
+    first, done = [frame async for frame in frames]
+    assert (first[:17], done[:17]) == (b"id: 1\nevent: text", b"id: 2\nevent: done")
+    for last, rest in (("1", [done]), ("2", [])):
+        assert [frame async for frame in server_sent_events(*run, last_event_id=last)] == rest
+    with pytest.raises(UsageError):
+        server_sent_events(*run, last_event_id="3")
+    with pytest.raises(NotFoundError):
+        server_sent_events(RequestContext(owner="bob"), *run[1:])
+
+
+SLOW = """
+import uvicorn
+agent = Agent(model=ScriptedModel(["Hello."], latency=600))
+options = {"fd": %d, "log_level": "critical", "timeout_graceful_shutdown": %s}
+uvicorn.run(app, **options)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGTERM.")
+def test_the_manuals_server_leaves_on_sigterm_though_a_reader_is_there():
+    page = (Path(__file__).parents[2] / "docs/web.md").read_text("utf-8").partition("## WSGI")[0]
+    recipe = "".join(re.findall(r"```python\n(.*?)```", page, re.S)).partition("with TestClient")[0]
+    grace = re.search(r"--timeout-graceful-shutdown (\d+)", page)[1]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/runs", listener.fileno()
+        command = [sys.executable, "-c", recipe + SLOW % (fd, grace)]
+        with (
+            subprocess.Popen(command, pass_fds=[fd]) as server,
+            httpx.Client(trust_env=False, timeout=60) as client,
+        ):
+            try:
+                run = client.post(url, params={"prompt": "Hi."}).json()
+                with client.stream("GET", f"{url}/{run}/events") as reader:
+                    assert reader.status_code == 200
+                    server.terminate()
+                    assert server.wait(int(grace) + 8) in (0, -signal.SIGTERM)
+            finally:
+                server.kill()

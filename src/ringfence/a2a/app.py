@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from typing import Any
 
 from ringfence._runtime.checks import check_limit
 from ringfence.a2a.facade import A2aLocalFacade
 from ringfence.agent import Agent, RunRegistry
 from ringfence.context import RequestContext
+from ringfence.durable import DurableRuns
+from ringfence.durable.inner import Served
 from ringfence.errors import UsageError, missing_extra
 from ringfence.integrations.guard import (
     MAX_BODY,
@@ -39,6 +42,8 @@ class A2aApp:
         max_body: The largest request body, in bytes.
         max_tasks: The most tasks held. At the limit, the task that ended first makes room.
         ttl: Seconds for which a task is kept after its end.
+        runs: Makes each task a durable run, in place of `store`, `max_tasks` and `ttl`. While a
+            server runs this app, its process does their work.
     """
 
     def __init__(
@@ -55,15 +60,18 @@ class A2aApp:
         max_body: int = MAX_BODY,
         max_tasks: int = 1000,
         ttl: float = 3600.0,
+        runs: DurableRuns | None = None,
     ) -> None:
         try:
             from ringfence.a2a.endpoint import CARD_PATH, Endpoint, make_card
-            from ringfence.a2a.tasks import Tasks
+            from ringfence.a2a.tasks.durable import DurableKeeper
+            from ringfence.a2a.tasks.held import HeldKeeper
+            from ringfence.a2a.tasks.methods import Tasks
         except ImportError as error:
             raise missing_extra("a2a") from error
         if not isinstance(agent, Agent):
             raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
-        options = (facade, A2aLocalFacade), (store, Store), (url, str)
+        options = (facade, A2aLocalFacade), (store, Store), (url, str), (runs, DurableRuns)
         for value, kind in options:
             if value is not None and not isinstance(value, kind):
                 raise UsageError(f"An option is a {type(value).__name__}. Pass a {kind.__name__}.")
@@ -74,10 +82,16 @@ class A2aApp:
         check_limit("max_body", max_body or 0, least=1)
         check_limit("max_tasks", max_tasks or 0, least=1)
         self._runs = RunRegistry(max_runs=max_tasks, ttl=ttl)
+        self._served = served = None if runs is None else Served(runs, agent)
+        if served and store not in (None, served.store):
+            raise UsageError("Conversations are kept in the store of `runs`. Leave store= out.")
+        keeper = (
+            DurableKeeper(served) if served else HeldKeeper(agent, self._runs, store, max_tasks)
+        )
         endpoint = Endpoint(
-            Tasks(agent, self._runs, store, max_tasks),
+            Tasks(keeper),
             facade or A2aLocalFacade(),
-            make_card(agent.name, authenticate is not None, card or {}),
+            make_card(agent.name, authenticate is not None, runs is not None, card or {}),
             url,
             context or (lambda owner: RequestContext(owner=owner)),
         )
@@ -91,7 +105,11 @@ class A2aApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await lifespan(receive, send, self.aclose)
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(self.aclose)
+                if self._served is not None:
+                    await stack.enter_async_context(self._served.working())
+                return await lifespan(receive, send, stack.aclose)
         # Under a mount, the path starts with the mount's own.
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
         return await self._guarded({**scope, "path": path}, receive, send)
@@ -100,5 +118,6 @@ class A2aApp:
         """Cancel the tasks that are working after `grace` seconds, and wait for them.
 
         A server does this as it stops. Call it yourself for a mounted app, which gets no lifespan.
+        Durable tasks are not cancelled.
         """
         await self._runs.aclose(grace=grace)

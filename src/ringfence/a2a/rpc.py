@@ -16,7 +16,7 @@ from ringfence.errors import (
 )
 
 log = logging.getLogger("ringfence")
-PARSE_ERROR, INTERNAL_ERROR = -32700, -32603
+PARSE_ERROR, NO_METHOD, INTERNAL_ERROR = -32700, -32601, -32603
 INTERNAL_MESSAGE = "Internal error. The server's log has the cause."
 
 
@@ -27,7 +27,7 @@ class InvalidRequest(UsageError):
 # The last two are outside -32768 to -32000, which JSON-RPC and A2A keep for themselves.
 _CODES = (
     (InvalidRequest, -32600),
-    (A2aOperationNotFoundError, -32601),
+    (A2aOperationNotFoundError, NO_METHOD),
     (UsageError, -32602),
     (NotFoundError, -32001),
     (BusinessRuleViolation, -32004),

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from time import time
 from typing import Any
 
 from ringfence.agent.conversations.records import HEAD, LEASED, Stored
 from ringfence.agent.state import Decided, Ended
-from ringfence.durable.format import KIND, Closed, Reserved, dump, lane
+from ringfence.durable.format import KIND, Closed, Note, Reserved, dump, lane
 from ringfence.durable.story import Story
 from ringfence.durable.watchers import Watchers
 from ringfence.errors import ConflictError, LimitError, NotFoundError, StoreError
@@ -102,7 +103,7 @@ class Books:
         change.force, change.at, change.entries = True, at, [dump(closed)]
         await self.commit(story, change)
 
-    async def decide(self, story: Story, decisions: Sequence[Decided]) -> None:
+    async def decide(self, story: Story, decisions: Sequence[Decided | Note]) -> None:
         change = Change(key=story.key, at=story.length, entries=list(map(dump, decisions)))
         if story.status == "waiting":  # Or else its next attempt will find them.
             change.state, change.due_in = "queued", 0
@@ -135,10 +136,23 @@ class Books:
                 await self.journals.commit(Change(key=head.key, at=head.length, due_in=seconds))
 
     async def commit(self, story: Story, change: Change, *more: Change) -> None:
+        if story.notes and (change.state or change.data is not None):
+            change.data = _labelled(story, change)
         await self.journals.commit(change, *more)
         story.status = change.state or story.status
         story.data = story.data if change.data is None else change.data
         self.watchers.tell(story.key)
+
+
+def _labelled(story: Story, change: Change) -> dict[str, Any]:
+    """A served run's head says enough to list it, and since when it has had its status."""
+    opened, ended = story.opened, story.closed.ended if story.closed else None
+    since = time() if change.state else story.data["label"][2]
+    how: str | None = ended.reason if ended else None
+    if ended and ended.problem and ended.problem.code == "busy" and story.earlier is None:
+        how = "rejected"
+    data = story.data if change.data is None else change.data
+    return data | {"label": [opened.agent, opened.conversation, since, how]}
 
 
 def missing(id: object) -> NotFoundError:

@@ -77,7 +77,14 @@ class Closed:
     text: str | None
 
 
-Stored: TypeAlias = Entry | Opened | Reserved | Mark | Shown | Closed
+@dataclass(frozen=True, slots=True)
+class Note:
+    """What a protocol that serves the run keeps with it. The loop never reads it."""
+
+    data: dict[str, Any]
+
+
+Stored: TypeAlias = Entry | Opened | Reserved | Mark | Shown | Closed | Note
 ATTEMPT, PAUSED, WITHDREW = Mark("attempt"), Mark("paused"), Mark("withdrew")
 
 
@@ -116,6 +123,8 @@ def dump(entry: Stored, path: Path = (), prompt: Message | None = None) -> str:
             fields = "decided", key, approve, reason
         case Reserved(earlier):
             fields = "reserved", earlier
+        case Note(data):
+            fields = "note", data
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
@@ -152,6 +161,8 @@ def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:
             return Decided(key, approve, reason), ()
         case ["reserved", int(earlier)]:
             return Reserved(earlier), ()
+        case ["note", dict(data)]:
+            return Note(data), ()
     raise ValueError("an entry of an unknown shape")
 
 

@@ -9,7 +9,7 @@ from ringfence.agent.conversations.records import busy
 from ringfence.agent.conversations.value import check_size
 from ringfence.durable.attempt import reservation
 from ringfence.durable.crew import Crew
-from ringfence.durable.format import Opened, dump, lane
+from ringfence.durable.format import Note, Opened, dump, lane
 from ringfence.durable.story import Story
 from ringfence.durable.worker import Worker
 from ringfence.errors import ConflictError
@@ -24,26 +24,32 @@ async def open_run(
     request: dict[str, Any],
     if_busy: str,
     sent: bool,
+    note: Note | None = None,
+    behind: Story | None = None,
 ) -> tuple[Story, bool]:
     """The run's story, and whether it is new, free to start, and has no worker yet.
 
     Args:
         worker: If it has room, the run is stored with its lease, which saves a commit.
         sent: A message is about to be sent for it, so no sweep need send one soon.
+        behind: A run in its conversation's line. If that has moved on, it is a `ConflictError`.
     """
     books, first = crew.books, dump(opened)
     check_size(len(first))
+    guard = [Change(key=behind.key, at=behind.length)] if behind else []
     while True:
         story, reserved = Story(key), None
         story.add(opened)
+        if note is not None:
+            story.add(note)
         story.data = {"request": dict(request)}
-        if opened.conversation is not None:
+        if opened.conversation is not None and behind is None:
             reserved = await books.reserve(story)
         free = opened.conversation is None or reserved is not None
         change = Change(
             key=key,
             at=0,
-            entries=[first, *reservation(story)],
+            entries=[first, *([dump(note)] if note else ()), *reservation(story)],
             state="queued",
             lane=lane(opened.agent),
             queue=opened.conversation,
@@ -63,10 +69,11 @@ async def open_run(
                 worker.launch(key, slot, run_context())
                 return story, False
             if not refused:
-                await books.commit(story, change, *(reserved[1:] if reserved else ()))
+                await books.commit(story, change, *(reserved[1:] if reserved else guard))
                 return story, free
         except ConflictError:
-            pass  # The id is taken, or the conversation was taken as it was read.
+            if behind is not None:  # Or else the id is taken, or the conversation just was.
+                raise
         await books.expire(key)
         head, entries = await books.journals.read(key)
         if head is not None and entries:

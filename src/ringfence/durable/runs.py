@@ -115,6 +115,20 @@ class DurableRuns:
         Raises:
             ConflictError: The id has another prompt, or the conversation is busy and you refuse.
         """
+        return await self._reader.status(
+            await self._open(ctx, agent, prompt, conversation, id, if_busy)
+        )
+
+    async def _open(
+        self,
+        ctx: RequestContext,
+        agent: Agent[Any],
+        prompt: Prompt,
+        conversation: str | None,
+        id: str | None,
+        if_busy: str,
+        *served: Any,
+    ) -> Story:
         key = Key(_owner(ctx), KIND, urandom(12).hex() if id is None else _checked("id", id))
         if not isinstance(agent, Agent) or self._crew.agents.get(agent.name) is not agent:
             raise UsageError(f"{agent!r:.60} is not known here. Add it to DurableRuns(agents=).")
@@ -129,13 +143,14 @@ class DurableRuns:
             )
         chat = None if conversation is None else _checked("conversation", conversation)
         opened = Opened(agent.name, urandom(8).hex(), self._keep, chat, as_message(prompt))
+        sent = bool(self._outbox)
         with ctx.bind():  # The store shares its threads by the current owner.
             story, ready = await open_run(
-                self._crew, self._here(), key, opened, ctx.snapshot(), if_busy, bool(self._outbox)
+                self._crew, self._here(), key, opened, ctx.snapshot(), if_busy, sent, *served
             )
         if ready:
             await self._hand_on(key)
-        return await self._reader.status(story)
+        return story
 
     async def get(self, ctx: RequestContext, id: str) -> DurableRun:
         """One of this owner's runs, or `NotFoundError`."""

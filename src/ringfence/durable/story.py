@@ -9,7 +9,7 @@ from ringfence._messages import Message, ToolCall
 from ringfence.agent.events import Narrator
 from ringfence.agent.state import UNKNOWN, ApprovalAsked, CallEnded, Decided, Started, State
 from ringfence.durable import format as stored
-from ringfence.durable.format import ATTEMPT, PAUSED, Closed, Mark, Opened, Reserved, Shown
+from ringfence.durable.format import ATTEMPT, PAUSED, Closed, Mark, Note, Opened, Reserved, Shown
 from ringfence.store.inner import Head, Key
 
 
@@ -37,6 +37,7 @@ class Story:
         self.earlier: int | None = None
         self.asked: dict[str, Decided | None] = {}
         self.closed: Closed | None = None
+        self.notes: list[dict[str, Any]] = []
 
     def read(self, head: Head, entries: Iterable[str]) -> Story:
         """Take in the head, and fold the entries that follow those already read."""
@@ -57,6 +58,8 @@ class Story:
             self.opened = entry
         elif isinstance(entry, Reserved):
             self.earlier = entry.earlier
+        elif isinstance(entry, Note):
+            self.notes.append(entry.data)
         elif isinstance(entry, Shown):
             narrator.show(entry.kind, entry.text)
         elif isinstance(entry, Mark):

@@ -64,11 +64,12 @@ class Table(Generic[R]):
             return
         held, ended = self._held, self._ended
         crowding = sorted(self._crowding, key=lambda who: (-held[who], who not in ended))
-        if crowding and crowding[0] not in ended and len(self.runs) < self._max_runs + RESERVE:
-            going = held[owner] - len(ended.get(owner, ()))
-            if going < FEW and held[owner] < held[crowding[0]]:
-                return
-        if held[owner] * 2 >= self._max_runs:  # It takes no place from one who has fewer.
+        most = held[crowding[0]] if crowding else 0
+        modest = held[owner] - len(ended.get(owner, ())) < FEW and held[owner] < most
+        if modest and crowding[0] not in ended and len(self.runs) < self._max_runs + RESERVE:
+            return
+        # While one owner holds half, only the modest take a place from one who has fewer.
+        if not modest and max(most, held[owner]) * 2 >= self._max_runs:
             givers = [*(who for who in crowding if held[who] > held[owner]), owner]
         else:
             givers = [*crowding, *([next(iter(self._expiry))[0]] if self._expiry else ())]

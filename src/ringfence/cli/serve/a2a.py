@@ -18,6 +18,7 @@ from ringfence.errors import RingfenceError, StoreError
 @origin_option
 @click.option("--facade", metavar="MODULE:NAME", help="An A2aLocalFacade to serve too.")
 @click.option("--store", "store_url", metavar="URL", help="Keep conversations in this store.")
+@click.option("--durable", is_flag=True, help="Keep tasks in --store too, through restarts.")
 @click.option("--url", help="The address for the agent card, when it is behind a proxy.")
 def serve_a2a(
     agent: str,
@@ -27,19 +28,28 @@ def serve_a2a(
     origins: tuple[str, ...],
     facade: str | None,
     store_url: str | None,
+    durable: bool,
     url: str | None,
 ) -> None:
     """Serve an agent over A2A: its card, messages, streaming and tasks."""
     from ringfence.a2a import A2aApp
+    from ringfence.agent import Agent
+    from ringfence.durable import DurableRuns
     from ringfence.store import open_store
 
+    if durable and not store_url:
+        raise wrong_call("--durable needs a store. Add --store sqlite:///tasks.db.")
     with ExitStack() as stack:
         try:
+            served, methods = load(agent), load(facade) if facade else None
+            store = stack.enter_context(open_store(store_url)) if store_url else None
+            kept = durable and isinstance(served, Agent)  # Or else A2aApp says what is wrong.
             app = A2aApp(
-                load(agent),
-                facade=load(facade) if facade else None,
+                served,
+                facade=methods,
                 authenticate=authenticate,
-                store=stack.enter_context(open_store(store_url)) if store_url else None,
+                store=store,
+                runs=DurableRuns(store, [served]) if store and kept else None,
                 url=url,
                 origins=origins,
             )

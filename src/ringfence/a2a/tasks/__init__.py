@@ -1,0 +1,1 @@
+"""A2A's tasks: its methods, and the two places where tasks are kept."""
