@@ -82,7 +82,7 @@ async def test_the_done_event_says_that_a_conversation_was_busy():
     assert done.result.problem.code == done.to_dict()["result"]["problem"]["code"] == "busy"
 
 
-class Odd(Exception):
+class Odd(ModelError):
     def __init__(self, *, why):
         super().__init__(why)
         self.lock = Lock()

@@ -14,7 +14,7 @@ from ringfence.agent.problems import problem
 from ringfence.agent.state import Decided, Ended
 from ringfence.context import RequestContext
 from ringfence.durable.books import missing
-from ringfence.durable.format import KIND, Closed, Note, Opened, dump
+from ringfence.durable.format import KIND, Closed, Note, Opened, Stored, dump
 from ringfence.durable.runs import DurableRuns, _key
 from ringfence.durable.status import status_of
 from ringfence.durable.story import Story
@@ -89,7 +89,8 @@ class Served:
         """Store a run that ended as `busy` before it began."""
         opened = Opened(self._agent.name, "", self.runs._keep, conversation, Message("user"))
         story, closed = Story(_key(ctx, id)), Closed(Ended("error", problem("busy")), None)
-        for entry in (entries := (opened, Note(note), closed)):
+        entries: list[Stored] = [opened, Note(note), closed]
+        for entry in entries:
             story.add(entry)
         change = self._books.closing(story, None, {"document": None, "model": None})
         change.at, change.entries = 0, [*map(dump, entries)]
