@@ -36,6 +36,7 @@ from ringfence.durable.scope import Batches, Scope
 from ringfence.durable.story import Story
 from ringfence.errors import ConflictError, ModelError, NotFoundError, StoreError
 from ringfence.store.inner import Change, LeaseLost
+from ringfence.store.waits import may_pass
 
 log = logging.getLogger("ringfence")
 MakeContext: TypeAlias = Callable[[dict[str, Any]], RequestContext]
@@ -131,7 +132,11 @@ class Attempt:
             if isinstance(failure, ModelError) and failure.result is not None:
                 log.error("The run %r failed", self.story.key.id, exc_info=failure)
                 return self._closed(failure.result)
-            error = failure
+            if self._loop is not None and may_pass(failure):
+                self._playing = None
+                self._writer.fail(failure)  # An outage, as a quota may meet, ends only the attempt.
+            else:
+                error = failure
         finally:
             self._playing, shown = None, audience.take_shown()
         fault = error or self._writer.error
