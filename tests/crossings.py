@@ -23,10 +23,12 @@ from ringfence import (
     isolated,
     tool,
 )
+from ringfence.durable import DurableRuns
 from ringfence.errors import ModelError, RingfenceError
 from ringfence.integrations.jobs import job
 from ringfence.integrations.web import ASGIMiddleware, WSGIMiddleware
 from ringfence.models import OpenAIModel, ScriptedModel
+from ringfence.store import open_store
 
 OWNERS = ("ada", "bo")
 tenant = RequestVar("tenant", portable=True)
@@ -202,6 +204,17 @@ def registry(request):
     return asyncio.run(both())
 
 
+def durable(request):
+    def context(saved):
+        return RequestContext.restore(saved, prompt_cache=cache)
+
+    runs = DurableRuns(open_store("memory:"), [agent := looking_agent()], context=context).sync
+    ids = in_turn(request, lambda: runs.start(current_context(), agent, "Look").id)
+    with runs:
+        askers = (RequestContext(owner=owner) for owner in OWNERS)
+        return [runs.wait(*asked).result.output for asked in zip(askers, ids, strict=True)]
+
+
 def celery(request):
     from tests.integrations.test_celery import define, new_app, work
 
@@ -277,6 +290,7 @@ WAYS = {
     "`@isolated` generator": (generator, ()),
     "`fan_out`": (batch, ()),
     "`RunRegistry`": (registry, ["Key"]),
+    "`DurableRuns`": (durable, ["Key"]),
     "One forked process": (single_fork, ()),
     "Bare forked pool": (pool(processes("fork")), KINDS),
     "Spawned pool, `@job`": (pool(processes("spawn"), with_snapshot), ["Key"]),
