@@ -121,7 +121,8 @@ class Origins:
 
     def _instance(self, own: Value) -> Origin | None:
         cls, caller = own.scope.parent, self._phases.serving.get(own.scope)
-        if not (cls and caller) or self._lifetimes.of(cls) == Life.LONG:
+        entered = own.scope.short in ("__enter__", "__aenter__")  # Each caller enters its own.
+        if not (cls and caller) or (self._lifetimes.of(cls) == Life.LONG and not entered):
             return None
         if self._lifetimes.of(cls) > Life.SHORT or own.scope.short in CONSTRUCTORS:
             caller = Caller.UNSEEN
