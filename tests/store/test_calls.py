@@ -7,9 +7,11 @@ import anyio
 import pytest
 
 from ringfence import RequestContext
-from ringfence.store import calls, database, open_store
+from ringfence.store import Write, calls, database, open_store
+from ringfence.store.inner import Change, Key, journals
 from ringfence.store.turns import Turns
 from tests.services import until
+from tests.support import in_threads
 
 
 @pytest.fixture
@@ -97,3 +99,28 @@ def test_a_turn_that_comes_as_its_wait_ends_is_passed_on():
     with pytest.raises(TimeoutError):
         turns.take("bob", too_late)
     turns.take("cy", pytest.fail)
+
+
+async def test_a_flood_is_resumed_a_few_calls_at_a_time(lite):
+    ran = []
+    flood = [asyncio.ensure_future(lite.call(ran.append, "ada")) for _ in range(100)]
+    await asyncio.sleep(0)
+    until(lambda: len(ran) >= 16)  # The event loop is busy meanwhile.
+    in_threads(lambda: asyncio.run(lite.call(ran.append, "ada")))
+    assert len(ran) == 17
+    await asyncio.gather(*flood)
+
+
+async def test_a_flood_of_commits_keeps_its_order_and_a_cancelled_delete_goes_on(lite):
+    books, key = journals(lite), Key("ada", "kind", "a")
+    changes = [Change(key=key, writes=[Write("kind", "a", {}, n)]) for n in range(100)]
+    changes += [Change(key=key, writes=[Write("kind", "withdrawn", {})])]
+    changes += [Change(key=key, writes=[Write("kind", "last", {})], delete=True)]
+    flood = [asyncio.ensure_future(books.commit(change)) for change in changes]
+    await asyncio.sleep(0)
+    books.commit_sync(Change(key=key))
+    assert lite.get(*key).version == 16
+    for _ in range(2):
+        flood.pop().cancel()
+    await asyncio.gather(*flood)
+    assert [(r.id, r.version) for r in lite.list("ada", "kind")] == [("a", 100), ("last", 1)]

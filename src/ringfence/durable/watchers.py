@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Lock
 
@@ -12,20 +13,21 @@ from ringfence._runtime.loops import call_in, running_loop
 from ringfence.store.inner import Key
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.25
+LOOKS = 500  # in a second, by all of one owner's readers in this process together
 
 
 class Watch:
     """One reader's wait. A change between two waits is not missed."""
 
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
+    def __init__(self, crowd: Callable[[], int]) -> None:
+        self.loop, self._crowd = asyncio.get_running_loop(), crowd
         self.changed = asyncio.Event()
         self._pause = FIRST_PAUSE
 
     async def next(self, lively: bool = False) -> None:
         """Return when it is worth reading again. It looks less often while nothing happens."""
         self._pause = FIRST_PAUSE * 2 if lively else min(self._pause * 1.5, LONGEST_PAUSE)
-        timer = self.loop.call_later(self._pause, self.changed.set)
+        timer = self.loop.call_later(max(self._pause, self._crowd() / LOOKS), self.changed.set)
         try:
             await self.changed.wait()
         finally:
@@ -35,12 +37,14 @@ class Watch:
 
 class Watchers:
     def __init__(self) -> None:
-        self._tables = PerProcess(lambda: (Lock(), dict[Key, tuple[Watch, ...]]()))
+        self._tables = PerProcess(lambda: (Lock(), dict[Key, tuple[Watch, ...]](), Counter[str]()))
 
     @contextmanager
     def watch(self, key: Key) -> Iterator[Watch]:
-        (lock, table), watch = self._tables.get(), Watch()
+        lock, table, crowds = self._tables.get()
+        watch = Watch(lambda: crowds[key.owner])
         with lock:
+            crowds[key.owner] += 1
             table[key] = (*table.get(key, ()), watch)
         try:
             yield watch
@@ -49,6 +53,9 @@ class Watchers:
                 table[key] = tuple(other for other in table[key] if other is not watch)
                 if not table[key]:
                     del table[key]
+                crowds[key.owner] -= 1
+                if not crowds[key.owner]:
+                    del crowds[key.owner]
 
     def tell(self, key: Key) -> None:
         for watch in self._tables.get()[1].get(key, ()):

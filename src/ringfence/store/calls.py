@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from ringfence._runtime.loops import call_in, wake
 from ringfence._runtime.pool import FairPool
 from ringfence.context import RequestContext
 from ringfence.context.inner import get_current
+from ringfence.store.doors import Doors
 from ringfence.store.waits import impatient
 
 T = TypeVar("T")
@@ -32,13 +34,18 @@ class Calls:
         self._nested = FairPool(1000, "ringfence-store")
         self._lock = threading.Lock()
         self._running = Counter[str | None]()
+        self._doors = Doors(THREADS)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         self._nested.shutdown(wait=False)
 
     async def run(self, fn: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
-        owner, cancelled = _owner(args), False
+        async with self._doors.of(owner := _owner(args)):
+            return await self._on_thread(owner, partial(fn, *args, **kwargs))
+
+    async def _on_thread(self, owner: str | None, fn: Callable[[], T]) -> T:
+        cancelled = False
 
         def work() -> T:
             impatient.set(lambda waited: cancelled and waited > GRACE_SECONDS)
@@ -46,7 +53,7 @@ class Calls:
                 self._running[owner] += 1
                 modest.set(self._running[owner] <= RESERVE // 2)
             try:
-                return fn(*args, **kwargs)
+                return fn()
             finally:
                 with self._lock:
                     self._running[owner] -= 1

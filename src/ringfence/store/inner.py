@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import LimitError, UsageError
 from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
+from ringfence.store.doors import Doors
 from ringfence.store.erasure import CREDENTIALS, Erased
 from ringfence.store.heads import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.journal.backend import Backend, Job
@@ -44,6 +45,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+COMMITS = 16  # of one owner's records, that one event loop has queued or under way
 
 
 class Journals:
@@ -62,6 +64,7 @@ class Journals:
         self._listeners: weakref.WeakKeyDictionary[Any, Callable[[Any, str], object]]
         self._listeners = weakref.WeakKeyDictionary()
         self._served = ""
+        self._doors = Doors(COMMITS)
         self._attached: dict[object, Any] = {}
 
     def lease(self, key: Key, seconds: float, on_lost: Callable[[], object] | None = None) -> Lease:
@@ -75,6 +78,23 @@ class Journals:
         on, and the owner's later commits follow it. A lease that it takes is then given back.
         """
         job = self._job(changes)
+        # Durable runs have their own limit, and would hold their places while they waited here.
+        if not job.writes or changes[0].entries:
+            return await self._commit(job)
+        door = self._doors.of(job.owner)
+        try:
+            await door.acquire()
+        except asyncio.CancelledError:
+            if any(change.release or change.delete for change in changes):
+                self._committers.get().submit(job)
+                self._committers.get().abandon(job)
+            raise
+        try:
+            await self._commit(job)
+        finally:
+            door.release()
+
+    async def _commit(self, job: Job) -> None:
         if self._backend.threads:
             job.waiter = asyncio.get_running_loop().create_future()
         self._committers.get().submit(job)
