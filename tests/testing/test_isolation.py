@@ -2,12 +2,13 @@ import asyncio
 import functools
 import gc
 import os
+import queue
 import sys
 import textwrap
 import threading
 import time
 import types
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -478,3 +479,25 @@ def test_under_an_override_the_check_uses_its_model_and_follows_a_plain_thread()
     with override_model(["Overridden."]):
         check_isolation(work, requests=2)
     assert [answer.split("-")[0] for answer in answers] == ["document"] * 2 + ["Overridden."] * 2
+
+
+def test_an_older_thread_that_is_handed_the_bare_context_can_run_an_agent():
+    jobs = queue.Queue()
+
+    def serve():
+        while job := jobs.get():
+            ctx, answer = job
+            try:
+                answer.set_result(AGENT.run_sync("Read it.", ctx=ctx).stop_reason)
+            except Exception as error:
+                answer.set_exception(error)
+
+    def work(ctx):
+        jobs.put((ctx, answer := Future()))
+        assert answer.result(30) == "done"
+
+    threading.Thread(target=serve, daemon=True).start()
+    try:
+        check_isolation(work, requests=2)
+    finally:
+        jobs.put(None)

@@ -12,10 +12,15 @@ import pytest
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from ringfence import Agent, Hook, RequestContext, RunRegistry, ToolCall, detach
+from ringfence.documents import Documents
 from ringfence.errors import UsageError
 from ringfence.integrations import job
+from ringfence.mcp import McpServer
 from ringfence.models import ScriptedModel
+from ringfence.plans import PlanLifecycle
+from ringfence.store import MemoryStore
 from ringfence.testing import override_model
+from tests.mcp.support import official_client, on_loopback
 from tests.models.server import FakeServer, Turn
 from tests.support import in_threads
 
@@ -172,3 +177,37 @@ def test_an_error_in_the_block_is_not_hidden_by_an_unused_step():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(UsageError):
         override_model(*arguments)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_it_reaches_a_plan_also_on_an_older_pool(pooled):
+    store = MemoryStore()
+    documents = Documents(store)
+    with RequestContext(owner="ada") as ctx, ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        plans = PlanLifecycle(store, documents, AGENT, executor=pool if pooled else None)
+        ctx.document = documents.create(ctx, "note", "Text").id
+        plan = plans.create(ctx, "Look")
+        with override_model(["scripted"]):
+            plans.execute(ctx, plan.id)
+            pool.shutdown()
+        assert plans.get(ctx, plan.id).summary == "scripted"
+
+
+def test_it_reaches_a_registry_run_and_an_own_loop_that_sync_code_starts():
+    async def own(ctx, prompt):
+        yield (await AGENT.run(prompt)).output
+
+    runs = RunRegistry()
+    with override_model(["scripted"]):
+        started = [runs.start(each, "Hi") for each in (AGENT, own)]
+    assert [asyncio.run(run.result()).output for run in started] == ["scripted"] * 2
+
+
+async def test_it_reaches_the_calls_of_an_mcp_server_that_it_started():
+    with override_model(["scripted"]):
+        app = McpServer([AGENT.as_tool()]).http_app(authenticate=lambda headers: "ada")
+        with on_loopback(app) as url:
+            async with official_client(url, "ada") as client:
+                result = await client.call_tool("agent", {"prompt": "Hi"})
+    assert result.content[0].text == "scripted"

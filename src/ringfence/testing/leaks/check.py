@@ -16,9 +16,9 @@ from ringfence._runtime.loops import call_in
 from ringfence.context import RequestContext
 from ringfence.context.inner import current
 from ringfence.errors import IsolationError, LimitError, UsageError
-from ringfence.models.substitute import substitute
+from ringfence.models.substitute import empty_context
 from ringfence.testing.leaks.interleave import ReplayLoop, shuffled, stumble
-from ringfence.testing.leaks.markers import Marker, OwnModels, new_check
+from ringfence.testing.leaks.markers import MODEL_PREFIX, Marker, new_check, pass_over_markers
 from ringfence.testing.leaks.verdict import Outcome, findings, report
 
 T = TypeVar("T")
@@ -132,19 +132,18 @@ class _Check:
             raise UsageError("allow takes names, not objects. Write allow=['app.store'].")
         self._work, self._seed, self._threads, self._timeout = work, seed, threads, timeout
         self._id, self._closed = new_check(), Event()
-        self._models = OwnModels()
+        pass_over_markers()
         self._contexts = [
             RequestContext(
                 owner=str(Marker(self._id, number, "owner")),
                 document=str(Marker(self._id, number, "document")),
-                model=OwnModels.PREFIX + str(Marker(self._id, number, "model")),
+                model=MODEL_PREFIX + str(Marker(self._id, number, "model")),
             )
             for number in range(1, requests + 1)
         ]
 
     def close(self) -> None:
         self._closed.set()
-        self._models.ended = True
         for ctx in self._contexts:
             ctx.close()
 
@@ -167,7 +166,7 @@ class _Check:
 
     async def interleave(self) -> list[Outcome]:
         # Empty, so that no request sees the test's own variables, or another's.
-        requests = [(ctx, Context()) for ctx in self._contexts]
+        requests = [(ctx, empty_context()) for ctx in self._contexts]
         if self._threads or not iscoroutinefunction(self._work):
             gate = Barrier(len(requests))
             # They outlive their work, as a pool's do, so that what a threading.local keeps is seen.
@@ -185,7 +184,6 @@ class _Check:
 
     def _begin(self, ctx: RequestContext) -> Outcome:
         current.set(ctx)
-        substitute.set(self._models)
         try:
             value = self._work(ctx)
             if isinstance(value, Generator | AsyncIterable):
