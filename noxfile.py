@@ -45,9 +45,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def typecheck(session: nox.Session) -> None:
-    """mypy --strict on the source."""
+    """mypy --strict on the source, and both mypy and pyright on the typing examples."""
     session.install("-e", EVERYTHING, *group("typecheck"))
-    session.run("mypy", "--strict")
+    session.run("mypy", "--strict", "src", "tests/typing")
+    session.run("pyright", "tests/typing", env={"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"})
 
 
 @nox.session

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from pydantic import BaseModel
 
@@ -39,30 +36,3 @@ async def test_corrections_are_bounded():
     assert (result.stop_reason, result.usage.turns, result.text) == ("error", 2, "no")
     with pytest.raises(IncompleteRunError):
         _ = result.output
-
-
-TYPED = """
-from typing import assert_type
-from pydantic import BaseModel
-from ringfence import Agent, RequestVar, carry
-
-class Report(BaseModel):
-    title: str
-
-async def main() -> None:
-    assert_type((await Agent(output=Report).run("")).output, Report)
-    assert_type(Agent(output=list[int]).run_sync("").output, list[int])
-    assert_type((await Agent().run("")).output, str)
-    async for event in Agent(output=Report).stream(""):
-        if event.result:
-            assert_type(event.result.output, Report)
-    assert_type(RequestVar[int]("n", default=0).get(), int)
-    assert_type(carry(len)(""), int)
-"""
-
-
-def test_type_checkers_infer_the_output(tmp_path):
-    (tmp_path / "typed.py").write_text(TYPED)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "typed.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

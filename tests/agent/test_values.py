@@ -1,12 +1,14 @@
 """Agents, results and conversations as values: replaced, copied, pickled, and with media."""
 
 import copy
+import inspect
 import json
 import pickle
 
 import pytest
 
 from ringfence import Agent, Conversation, Event, Message, RequestContext, ToolCall, tool
+from ringfence.agent.spec import Options
 from ringfence.errors import UsageError
 from ringfence.models import File, Image, OpenAIModel, ScriptedModel
 from ringfence.store import open_store
@@ -101,3 +103,8 @@ async def test_media_reach_the_model_in_order_and_raise_the_format(store):
 def test_a_role_that_no_model_takes_is_refused_before_it_is_saved():
     with pytest.raises(UsageError, match="instructions="):
         Conversation(open_store("memory:"), messages=[Message("system", "Be brief.")])
+
+
+def test_type_checkers_are_told_of_every_argument():
+    taken = inspect.signature(Agent).parameters.keys()
+    assert taken == {"instructions", "output", *Options.__annotations__}

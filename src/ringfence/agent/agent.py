@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from types import MappingProxyType
-from typing import Any, Generic, NoReturn, Self, TypeAlias, Unpack
+from typing import Any, Generic, NoReturn, Self, TypeAlias, Unpack, overload
 
 from typing_extensions import TypeForm
 
@@ -17,7 +17,7 @@ from ringfence.agent.conversations.lock import Hold
 from ringfence.agent.hooks import Hook
 from ringfence.agent.loop import Loop
 from ringfence.agent.results import RunResult, T_co
-from ringfence.agent.spec import ChooseModel, Instruction, Spec, ToolFilter, build
+from ringfence.agent.spec import ChooseModel, Instruction, Options, Spec, ToolFilter, build
 from ringfence.agent.stream import Stream
 from ringfence.agent.sub_agent import SubAgent
 from ringfence.context import RequestContext
@@ -54,13 +54,30 @@ class Agent(Frozen, Generic[T_co]):
     _spec: Spec
     _given: Mapping[str, Any]
 
+    # Two forms, since under `TypeForm | None` mypy refuses `A | B`, and pyright infers no `str`.
+    @overload
+    def __init__(
+        self: Agent[str],
+        instructions: Instruction | Sequence[Instruction] = (),
+        *,
+        output: None = None,
+        **options: Unpack[Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        instructions: Instruction | Sequence[Instruction] = (),
+        *,
+        output: TypeForm[T_co],
+        **options: Unpack[Options],
+    ) -> None: ...
     def __init__(
         self,
         instructions: Instruction | Sequence[Instruction] = (),
         *,
         tools: Iterable[Tool | Toolset | Callable[..., Any]] = (),
         model: Model | str | ChooseModel | None = None,
-        output: TypeForm[T_co] | None = None,
+        output: TypeForm[Any] | None = None,
         output_retries: int = 2,
         max_turns: int = 50,
         settings: ModelSettings | None = None,

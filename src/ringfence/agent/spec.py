@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 from ringfence._messages import Model, ModelSettings, own_copy
 from ringfence._runtime.checks import check_limit
@@ -23,6 +23,22 @@ from ringfence.tools.inner import require_bound
 Instruction: TypeAlias = str | Callable[[RequestContext], str | Awaitable[str | None] | None]
 ChooseModel: TypeAlias = Callable[[RequestContext], Model | str | Awaitable[Model | str]]
 ToolFilter: TypeAlias = Callable[[RequestContext, Tool], bool | Awaitable[bool]]
+
+
+class Options(TypedDict, total=False):
+    """`Agent`'s keywords but `output`, for type checkers."""
+
+    tools: Iterable[Tool | Toolset | Callable[..., Any]]
+    model: Model | str | ChooseModel | None
+    output_retries: int
+    max_turns: int
+    settings: ModelSettings | None
+    tool_filter: ToolFilter | None
+    approve: Approve | None
+    hooks: Iterable[Hook]
+    memory: Toolset | None
+    executor: Executor | None
+    name: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
