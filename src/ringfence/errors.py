@@ -100,7 +100,7 @@ class ModelError(RingfenceError):
     """
 
     status: int | None
-    code: str | None
+    code: str | None = None
     result: Any
     # The `ModelReply` so far, if the reply was cut off. The loop charges it, and keeps its text.
     partial: Any = None

@@ -1,9 +1,11 @@
 import asyncio
 from dataclasses import replace
+from traceback import format_exception, walk_tb
 
 import pytest
 
 from ringfence import (
+    Agent,
     Budget,
     Conversation,
     Hook,
@@ -13,9 +15,10 @@ from ringfence import (
     ToolCall,
     ToolError,
     current_context,
+    tool,
 )
 from ringfence.errors import ModelError, UsageError
-from ringfence.models import ModelReply
+from ringfence.models import FallbackModel, ModelReply
 from tests.agent.kit import Hang, add, last, results, scripted
 
 ADD = ToolCall("add", {"a": 1, "b": 2})
@@ -166,3 +169,95 @@ async def test_a_hook_can_try_the_whole_run_again():
     agent = scripted(last, hooks=[Twice()])
     assert [m.content for m in (await agent.run("go")).messages] == ["again", "again"]
     assert len((await agent.run("go", conversation=Conversation())).messages) == 4
+
+
+async def test_a_filter_and_a_hook_get_the_tool_itself_and_change_only_this_turns_schema():
+    kept, dropped, hidden = (tool(add.fn, name=name) for name in ("kept", "dropped", "hidden"))
+
+    class Narrow(Hook):
+        async def on_model(self, ctx, request, proceed):
+            offered = tuple(each for each in request.tools if each is not dropped)
+            del offered[0].parameters["properties"]["b"]
+            return await proceed(replace(request, tools=offered))
+
+    agent = scripted(
+        lambda request: str([(t.name, *t.parameters["properties"]) for t in request.tools]),
+        tools=[kept, dropped, hidden],
+        tool_filter=lambda ctx, each: each not in {hidden},
+        hooks=[Narrow()],
+    )
+    assert [(await agent.run("go")).output for _ in range(2)] == ["[('kept', 'a')]"] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda result: replace(result, text="clean"),
+        lambda result: RunResult("done", "clean", result.messages, result.usage, None, None),
+    ],
+    ids=["replaced", "built"],
+)
+async def test_a_hook_that_changes_a_finished_runs_text_changes_its_output(change):
+    class Redact(Hook):
+        async def on_run(self, ctx, agent, prompt, proceed):
+            return change(await proceed(prompt))
+
+    assert (await scripted("secret", hooks=[Redact()]).run("go")).output == "clean"
+
+
+async def test_a_hook_that_asks_in_a_task_group_stops_at_the_budget():
+    class Vote(Hook):
+        async def on_model(self, ctx, request, proceed):
+            async with asyncio.TaskGroup() as group:
+                votes = [group.create_task(proceed(request)) for _ in range(3)]
+            return votes[0].result()
+
+    with RequestContext(budget=Budget(max_turns=2)):
+        result = await scripted("yes", hooks=[Vote()]).run("go")
+    assert (result.stop_reason, result.usage.turns) == ("budget", 2)
+
+
+@pytest.mark.parametrize("source", ["model", "fallback", "instructions"])
+async def test_one_error_object_shows_no_run_anything_of_another(source, caplog):
+    down, met = ModelError("down", status=503), []
+
+    def fail(_):
+        raise down
+
+    class Broken:
+        async def respond(self, request):
+            fail(request)
+
+    class Watch(Hook):
+        async def on_model(self, ctx, request, proceed):
+            try:
+                return await proceed(request)
+            except ModelError as error:
+                met.append(error.result)
+                raise
+
+    model = FallbackModel(Broken()) if source == "fallback" else Broken()
+    agent = Agent(fail if source == "instructions" else "", model=model, hooks=[Watch()])
+    errors = []
+    for owner in ("ada", "bo"):
+        with RequestContext(owner=owner), pytest.raises(ModelError, match="down") as caught:
+            await agent.run(owner)
+        errors.append(caught.value)
+    assert [(e.status, e.result.messages[0].content) for e in errors] == [(503, "ada"), (503, "bo")]
+    ada, bo = ({frame for frame, _ in walk_tb(e.__traceback__.tb_next)} for e in errors)
+    assert (ada & bo, down.result, any(met)) == (set(), None, False)
+    assert caplog.text.count("stopped short: error (model_unavailable)") == 2
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+async def test_a_models_error_keeps_its_cause_and_hides_what_it_hid(hidden):
+    class Broken:
+        async def respond(self, request):
+            try:
+                raise OSError("the cause")
+            except OSError as error:
+                raise ModelError("down") from (None if hidden else error)
+
+    with pytest.raises(ModelError) as caught:
+        await Agent(model=Broken()).run("go")
+    assert ("OSError: the cause" in "".join(format_exception(caught.value))) is not hidden

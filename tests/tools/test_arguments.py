@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, Field
 
 from ringfence import RequestContext, Tool, ToolError, tool
-from ringfence.tools.inner import has_own_schema, own_copy, with_check
+from ringfence.tools.inner import Lending, has_own_schema, with_check
 
 
 class Filter(BaseModel):
@@ -142,12 +142,30 @@ async def test_the_approver_cannot_change_the_arguments_of_a_given_schema():
     assert got == {"a": [1]}
 
 
-def test_a_schema_is_shared_neither_with_its_source_nor_with_a_copy():
+def test_a_schema_is_shared_neither_with_its_source_nor_with_a_borrower():
     schema = {"properties": {"a": {}}}
     shared = Tool(lambda ctx, arguments: 1, name="raw", parameters=schema)
     schema["properties"].clear()
-    mine = own_copy(shared)
-    mine.parameters["properties"]["b"] = {}
-    own_copy(mine).parameters["properties"].pop("b")
-    assert list(mine.parameters["properties"]) == ["a", "b"]
-    assert shared.parameters == own_copy(shared).parameters == {"properties": {"a": {}}}
+    with Lending([shared]):
+        shared.parameters["properties"]["b"] = {}
+        assert list(shared.parameters["properties"]) == ["a", "b"]
+        with RequestContext(owner="bo"):
+            assert list(shared.parameters["properties"]) == ["a"]
+    shared.parameters["properties"].clear()  # A borrower may have kept the tool.
+    assert shared.parameters == {"properties": {"a": {}}}
+
+
+@dataclass(eq=False)
+class Held:
+    tags: list[str]
+
+
+async def test_a_default_inside_annotated_is_copied_for_each_call():
+    @tool
+    def grow(held: Annotated[Held, Field(default=Held([]), description="Tags")]):
+        held.tags.append("x")
+        return held.tags
+
+    assert [await grow.invoke(RequestContext()) for _ in range(2)] == [["x"], ["x"]]
+    assert grow.parameters["properties"]["held"]["description"] == "Tags"
+    assert "required" not in grow.parameters

@@ -16,7 +16,7 @@ from typing_extensions import TypeAliasType
 
 from ringfence import RequestContext, Tool, ToolError, tool
 from ringfence.errors import UsageError
-from ringfence.tools.inner import own_copy, require_bound, return_type
+from ringfence.tools.inner import require_bound, return_type
 
 
 def double(n: int) -> int:
@@ -273,13 +273,12 @@ def raw(ctx, arguments):
     "made",
     [
         decorated,
-        own_copy(decorated),
         tool(double, name="other", serial=True),
         tool(raw, parameters={"type": "object"}),
         Doubler().method,
         Doubler.of_class,
     ],
-    ids=range(6),
+    ids=range(5),
 )
 async def test_a_tool_copies_as_itself_and_pickles(made):
     assert copy.deepcopy(made) is copy.copy(made) is made
@@ -288,3 +287,12 @@ async def test_a_tool_copies_as_itself_and_pickles(made):
         assert getattr(back, name) == getattr(made, name)
     assert await back.invoke(RequestContext(), {"n": 2}) == 4
     assert (back is made) == (made is decorated)
+
+
+def test_a_method_that_dispatches_on_its_argument_is_refused():
+    class Service:
+        @functools.singledispatchmethod
+        def show(self, n: int): ...
+
+    with pytest.raises(UsageError, match="singledispatchmethod"):
+        tool(Service().show)

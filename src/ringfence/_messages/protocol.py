@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from ringfence._messages.values import Message, ToolCall
 from ringfence._runtime.checks import check_limit
-from ringfence._runtime.frozen import quick_init
+from ringfence._runtime.frozen import opens_pickles, quick_init, reduced
 from ringfence.errors import UsageError
 
 Kind: TypeAlias = Literal["text", "reasoning"]
@@ -28,6 +28,7 @@ class ToolSpec(Protocol):
     def parameters(self) -> Mapping[str, Any]: ...
 
 
+@opens_pickles("temperature", "max_tokens", "tool_choice", "extra_body", "extra_headers")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSettings:
     """How a model answers. Give it to a model or to an agent; a field that the agent sets wins.
@@ -76,6 +77,7 @@ class ModelSettings:
                 )
 
 
+@opens_pickles("instructions", "messages", "tools", "settings", "deadline", "emit", "model")
 @quick_init
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
@@ -104,6 +106,7 @@ class ModelRequest:
     output_schema: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
+@opens_pickles("message", "input_tokens", "output_tokens", "cached_tokens", "truncated")
 @quick_init
 @dataclass(frozen=True, slots=True)
 class ModelReply:
@@ -133,9 +136,7 @@ class ModelReply:
         return replace(self, message=own_copy(self.message))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Without the model, which holds a key.
-        counts = self.input_tokens, self.output_tokens, self.cached_tokens
-        return type(self), (self.message, *counts, self.truncated, None, self.cost, self.id)
+        return reduced(self, model=None)  # A model holds a key.
 
 
 class Model(Protocol):

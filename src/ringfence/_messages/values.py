@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ringfence._messages.media import File, Image
-from ringfence._runtime.frozen import quick_init
+from ringfence._runtime.frozen import opens_pickles, quick_init
 
 _BREAK = "\n\n"
 
@@ -30,6 +30,10 @@ class ToolCall:
     extra: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
+@opens_pickles(
+    *("role", "content", "tool_calls", "tool_call_id", "is_error", "images", "reasoning", "extra"),
+    "_wire",
+)
 @quick_init
 @dataclass(frozen=True, slots=True)
 class Message:

@@ -6,7 +6,7 @@ import gc
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
-from copy import deepcopy
+from copy import copy, deepcopy
 from datetime import date, time, timedelta, tzinfo
 from enum import Enum
 from numbers import Number
@@ -22,7 +22,7 @@ _FIXED = (
     *(NoneType, EllipsisType, Number, str, bytes, range, date, time, timedelta, tzinfo, Enum),
     *(PurePath, UUID, re.Pattern, type, FunctionType, BuiltinFunctionType),
 )
-_HOLDERS = (object, tuple, frozenset, list, set, dict, bytearray, SimpleNamespace)
+_HOLDERS = (object, tuple, frozenset, list, set, dict, bytearray, slice, SimpleNamespace)
 _DATA_MODULES = ("abc", "argparse", "collections", "collections.abc", "ipaddress", "typing")
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -65,7 +65,26 @@ def _can_change(item: object, holds_any: bool) -> bool:
         return True
     frozen = getattr(getattr(item, "__dataclass_params__", None), "frozen", False)
     # An object that holds nothing is a sentinel, whose identity is its whole meaning.
-    return holds_any and not (frozen or isinstance(item, tuple | frozenset))
+    return holds_any and not (frozen or isinstance(item, tuple | frozenset | slice))
+
+
+def fresh(error: E) -> E:
+    """The same error, never raised, for a run to put its own traceback and result on."""
+    # Not copy(), which calls __init__ with arguments that many exceptions do not take.
+    twin = type(error).__new__(type(error), *error.args)
+    twin.args = error.args
+    for name, value in vars(error).items():
+        vars(twin)[name] = copy(value) if type(value) in (list, dict, set) else value
+    return twin
+
+
+def taken_over(error: E) -> E:
+    """A caught error as this run's own. A user's code may raise one object in many runs."""
+    twin = fresh(error).with_traceback(error.__traceback__)
+    twin.__cause__ = error.__cause__ if error.__suppress_context__ else error.__context__
+    # Or the next run to meet it would get this one's frames.
+    error.__traceback__ = error.__context__ = None
+    return twin
 
 
 def copy_error(error: E) -> E | None:

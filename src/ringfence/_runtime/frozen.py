@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import MISSING, fields
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+from ringfence.errors import UsageError
 
 C = TypeVar("C", bound=type[Any])
 
@@ -36,6 +39,56 @@ def quick_init(cls: C) -> C:
     for copied in ("__defaults__", "__annotations__", "__qualname__"):
         setattr(cls.__init__, copied, getattr(standard, copied))
     return cls
+
+
+def opens_pickles(*released: str) -> Callable[[C], C]:
+    """Let a frozen, slotted dataclass open a pickle from when it had only these fields.
+
+    Such a pickle is a bare list of values, which the standard method would put in the wrong slots.
+    """
+
+    def decorate(cls: C) -> C:
+        def set_state(self: Any, state: list[Any]) -> None:
+            known = fields(self)
+            names = [field.name for field in known]
+            if len(state) != len(known):
+                names[: len(fields(cls))] = released  # A subclass's own fields follow.
+            values = dict(zip(names, state, strict=True))
+            for field in known:
+                object.__setattr__(self, field.name, values.get(field.name, field.default))
+
+        cls.__setstate__ = set_state
+        return cls
+
+    return decorate
+
+
+def reduced(value: Any, **changes: object) -> tuple[Any, ...]:
+    """For pickle: an `opens_pickles` dataclass, or a subclass of one, with some fields changed."""
+    state = [changes.get(field.name, getattr(value, field.name)) for field in fields(value)]
+    return object.__new__, (type(value),), state
+
+
+class Shared:
+    """What many requests use at once. Its copy is itself, and it stays in its process."""
+
+    __slots__ = ()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> object:
+        raise _Unpicklable(
+            f"A {type(self).__name__} cannot be pickled. Build it at module level, and import it "
+            "in the other process."
+        )
+
+
+class _Unpicklable(UsageError, TypeError):
+    """Libraries that try whether a thing pickles expect a `TypeError`."""
 
 
 class Frozen:

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from ringfence._messages import Message, Model, ModelReply, ModelRequest, ToolCall, own_copy
 from ringfence._messages.protocol import copy_json
+from ringfence._runtime.data import taken_over
 from ringfence._runtime.substitute import substitute
 from ringfence.agent.hooks import wrapped
 from ringfence.agent.run import Run
@@ -22,7 +23,7 @@ from ringfence.errors import ModelError, UsageError
 from ringfence.limits.inner import within
 from ringfence.models.prices import priced, require_price
 from ringfence.tools import Tool
-from ringfence.tools import inner as tool_inner
+from ringfence.tools.inner import Lending
 
 
 class OutOfTurns(BaseException):
@@ -60,8 +61,11 @@ class Asking(Run):
                 (source,) if isinstance(source, Tool) else await source.get_tools(self.ctx)
             ):
                 tool = found if isinstance(found, Tool) else Tool(found)
-                if allows is None or await _called(allows, self.ctx, tool_inner.own_copy(tool)):
-                    add_tool(tools, tool)
+                if allows is not None:
+                    with Lending((tool,)):
+                        if not await _called(allows, self.ctx, tool):
+                            continue
+                add_tool(tools, tool)
         return tools
 
     async def prepare(self, base: str, tools: Mapping[str, Tool]) -> ModelRequest:
@@ -90,7 +94,7 @@ class Asking(Run):
             spec.settings and own_copy(spec.settings),
             self.meter.deadline,
             self.audience.emit if self.audience else None,
-            self._resolve(model),
+            self.resolve(model),
             spec.output.schema() if spec.output else None,
         )
 
@@ -108,18 +112,21 @@ class Asking(Run):
                     self.audience.ask_again()
             asked = True
             if request.model is not given:
-                request = replace(request, model=self._resolve(request.model))
+                request = replace(request, model=self.resolve(request.model))
             # Charged inside the hooks, so a reply that a guardrail throws away is still paid for.
             reply = await self.respond(request)
             return replace(
                 reply, message=own_copy(reply.message), model=reply.model or request.model
             )
 
-        tools: Any = request.tools
-        request = replace(request, tools=tuple(map(tool_inner.own_copy, tools)))
-        reply: ModelReply = await wrapped(proceed, self.spec.on_model, ModelReply, self.ctx)(
-            request
-        )
+        step = wrapped(proceed, self.spec.on_model, ModelReply, self.ctx)
+        try:
+            with Lending(request.tools):
+                reply: ModelReply = await step(request)
+        except BaseExceptionGroup as group:  # A hook may ask several models in a TaskGroup.
+            if (stops := group.subgroup(OutOfTurns)) is None:
+                raise
+            raise stops.exceptions[0] from None
         return reply
 
     async def respond(self, request: ModelRequest) -> ModelReply:
@@ -135,7 +142,10 @@ class Asking(Run):
                 meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
                 # What a hook keeps from the reader, it has not checked yet.
                 self.cut = "" if self.spec.on_model else part.message.content
-            raise
+            if not isinstance(error, ModelError):
+                raise
+            own = taken_over(error)
+            raise own from own.__cause__
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
         if reply.cost is None and hasattr(model, "price"):
@@ -157,7 +167,8 @@ class Asking(Run):
         used = {call.id for earlier in self.state.history for call in earlier.tool_calls}
         return Replied(_tidied(message, used), reply.truncated, spent)
 
-    def _resolve(self, model: Model | str | None) -> Model:
+    def resolve(self, model: Model | str | None) -> Model:
+        """The model that takes a turn, from the one that was chosen or its name."""
         if (swap := substitute.get()) is not None:
             model = swap(self.agent, model) or self.spec.model
         if isinstance(model, str):

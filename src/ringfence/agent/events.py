@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 from pydantic_core import to_jsonable_python
 
 from ringfence._messages import Kind, ToolCall
-from ringfence._runtime.frozen import quick_init
+from ringfence._runtime.frozen import opens_pickles, quick_init
 from ringfence.agent.results import RunResult, T_co
 from ringfence.agent.state import CallEnded, Entry, Replied
 
@@ -19,6 +19,7 @@ EventType: TypeAlias = Literal[
 ]
 
 
+@opens_pickles("seq", "type", "text", "call", "is_error", "result")
 @quick_init
 @dataclass(frozen=True, slots=True)
 class Event(Generic[T_co]):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ringfence._messages import Message
+from ringfence._runtime.data import taken_over
 from ringfence.agent.asking import Asking, OutOfTurns, joined
 from ringfence.agent.calls import Calls
 from ringfence.agent.durable_calls import DurableCalls
@@ -40,11 +41,15 @@ class Loop(Asking):
         self.retries = 0
         async with self.ctx:
             result = await (self._through_hooks if self.spec.on_run else self._converse)(prompt)
+        if result.stop_reason != "done":
+            self._warn(result)
+        return result
+
+    def _warn(self, result: RunResult[Any]) -> None:
         # Without a handler, Python would print it for a user who has set up no logging.
-        if result.stop_reason != "done" and result.problem and log.hasHandlers():
+        if result.problem and log.hasHandlers():
             where = self.spec.name, self.ctx.id, result.stop_reason, result.problem.code
             log.warning("%s in context %s stopped short: %s (%s).", *where)
-        return result
 
     async def _converse(self, prompt: Message) -> RunResult[Any]:
         journal, interrupt, ended = self.journal, Interrupt(self.ctx), None
@@ -62,12 +67,10 @@ class Loop(Asking):
                 ended = ending
             return self._result(ended or self._end(Ended(interrupt.reason or "cancelled")))
         except ModelError as error:
-            # A model may raise one object in many runs, and each must see only its own.
-            own = error if error.result is None else _copied(error)
-            own.result = self._result(self._end(self._failure(error)))
-            if own is error:
-                raise
-            raise own.with_traceback(error.__traceback__) from error.__cause__
+            own = taken_over(error)
+            own.result = result = self._result(self._end(self._failure(error)))
+            self._warn(result)
+            raise own from own.__cause__
         except BaseException as error:
             # A cancelled durable run is not over: another attempt goes on from this state.
             if isinstance(error, Exception) or journal is None or not journal.durable:
@@ -147,10 +150,13 @@ class Loop(Asking):
             return self._result(Ended("error", problem_of(error)))
         finally:
             conversation_id.reset(token)
-        if result.stop_reason != "done" or (self.state.ended or Ended("error")).reason == "done":
+        if result.stop_reason != "done":
             return result
-        # A hook gave an answer of its own.
-        if self.audience is not None:
+        if (self.state.ended or Ended("error")).reason == "done":
+            # A hook that changes the text alone must not leave the old text as the output.
+            if self.spec.output is None and result._output is self._output:
+                result = replace(result, _output=None)
+        elif self.audience is not None:  # A hook gave an answer of its own.
             self.audience.ask_again()
             await self.audience.emit("text", result.text)
         if result._output is not None:
@@ -184,10 +190,3 @@ class Loop(Asking):
             self._output if ended.reason == "done" else None,
             ended.problem,
         )
-
-
-def _copied(error: ModelError) -> ModelError:
-    # Not copy.copy, which would call a subclass's constructor with the wrong arguments.
-    copy = type(error).__new__(type(error), *error.args)
-    vars(copy).update(vars(error))
-    return copy

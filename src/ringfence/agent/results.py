@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass, field
+from importlib import import_module
 from types import MappingProxyType
-from typing import Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 from typing_extensions import TypeVar
 
 from ringfence._messages import Message, Model
-from ringfence._runtime.frozen import quick_init
+from ringfence._runtime.frozen import opens_pickles, quick_init, reduced
 from ringfence.agent.problems import Problem, problem
 from ringfence.agent.state import StopReason
 from ringfence.agent.transcript import transcript
@@ -30,6 +31,7 @@ _FIXES = MappingProxyType(
 )
 
 
+@opens_pickles("stop_reason", "text", "messages", "usage", "document", "model", "_output")
 @quick_init
 @dataclass(frozen=True, slots=True)
 class RunResult(Generic[T_co]):
@@ -80,14 +82,22 @@ class RunResult(Generic[T_co]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = self.model if isinstance(self.model, str) else None  # An object holds its key.
-        first = (self.stop_reason, self.text, self.messages, self.usage, self.document)
-        return type(self), (*first, name, self._output, self._problem)
+        return reduced(self, model=name)
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        made, fields = self.__reduce__()
-        copy: Self = made(*deepcopy(fields, memo))
+        *_, state = self.__reduce__()
+        copy: Any = object.__new__(type(self))
+        copy.__setstate__(deepcopy(state, memo))
         object.__setattr__(copy, "model", self.model)
-        return copy
+        return cast("Self", copy)
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name != "Event":  # Pickles find it under this module's name, though it is built on this.
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("ringfence.agent").Event

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import astuple, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import opens_pickles
 
 CallStatus: TypeAlias = Literal["ok", "error", "skipped", "denied", "cancelled"]
 
 
+@opens_pickles("max_turns", "max_tool_calls", "max_tokens", "timeout")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
     """Limits for a context and all that runs under it. `None` is no limit.
@@ -35,12 +37,6 @@ class Budget:
         check_limit("max_tokens", self.max_tokens)
         check_limit("timeout", self.timeout, whole=False)
         check_limit("max_cost", self.max_cost, whole=False, unit="US dollars")
-
-    if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
-
-        def __getattr__(self, name: str) -> None:
-            if name != "max_cost":  # A job store may hold a budget that was pickled without it.
-                raise AttributeError(f"Budget has no attribute {name!r}")
 
 
 class _Priced:
@@ -113,7 +109,9 @@ class Usage(_Priced):
         counts = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.__match_args__)
         return f"Usage({counts}, cost={self.cost!r})" if self.cost else f"Usage({counts})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if type(self) is not Usage:  # A subclass may have other fields, and its own constructor.
+            return object.__reduce_ex__(self, protocol)
         return partial(Usage, cost=self.cost), astuple(self)
 
 

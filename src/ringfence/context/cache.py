@@ -14,6 +14,7 @@ from weakref import ref
 from cachetools import LRUCache
 
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Shared
 from ringfence._runtime.steps import await_in
 from ringfence.context.builds import Build, Outcome, received
 from ringfence.context.current import building
@@ -32,7 +33,7 @@ class CacheStats:
     bytes: int
 
 
-class PromptCache:
+class PromptCache(Shared):
     """A locked LRU of prompt texts, keyed by the builder function and its arguments.
 
     Concurrent misses build once. A builder cannot read the current request, so one cache is safe to

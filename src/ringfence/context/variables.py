@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from ringfence._messages import Model
 from ringfence._runtime.data import needs_copy
+from ringfence._runtime.frozen import Shared
 from ringfence.context.current import Binding, get_current, no_context, warn_of_order, where_set
 from ringfence.context.state import ContextState
 from ringfence.errors import NotFoundError, UsageError
@@ -28,7 +29,7 @@ class _Override:
     outer: _Override | None
 
 
-class RequestVar(Generic[T]):
+class RequestVar(Shared, Generic[T]):
     """A variable with one value for each context: what replaces a module global.
 
     Every method acts on the current context, or on `ctx=` if that is given.

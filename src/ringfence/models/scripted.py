@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from ringfence._messages import Message, ModelReply, ModelRequest, ToolCall
+from ringfence._runtime.data import fresh
 from ringfence.context import RequestContext
 from ringfence.context.inner import get_current
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.prices import priced
-from ringfence.models.steps import Step, described, fresh, is_function, played, sealed
+from ringfence.models.steps import Step, described, is_function, played, sealed
 from ringfence.models.tariff import Price
 from ringfence.models.watch import Watch, fail, unused, watches, watching
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import is_dataclass, replace
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -69,16 +68,6 @@ def sealed(step: object) -> Played:
     except (TypeError, ValueError) as error:
         raise UsageError(f"A scripted call's arguments must be JSON values: {error}.") from error
     return own_copy(replace(message, tool_calls=calls))
-
-
-def fresh(error: BaseException) -> BaseException:
-    """An error of this run's own, since a run puts its traceback and its result on one."""
-    # Not copy(), which calls __init__ with arguments that many exceptions do not take.
-    twin = type(error).__new__(type(error), *error.args)
-    twin.args = error.args
-    for name, value in vars(error).items():
-        vars(twin)[name] = copy(value) if type(value) in (list, dict, set) else value
-    return twin
 
 
 def described(step: object) -> str:

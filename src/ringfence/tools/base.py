@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
-from typing import Any, Literal, Self
+from contextvars import ContextVar
+from typing import Any, Literal, Self, cast
 
 from pydantic import ValidationError
 
+from ringfence._messages.protocol import copy_json
 from ringfence._runtime.frozen import Frozen
 from ringfence._runtime.pool import FairPool
+from ringfence.context import inner
 from ringfence.errors import ToolError, UsageError
 from ringfence.tools.arguments import Arguments, explain
+
+# While a run lends its tools to a hook or a filter: each schema that was read, by tool and owner.
+drafts: ContextVar[dict[object, Any] | None] = ContextVar("ringfence.drafts", default=None)
 
 
 class BaseTool(Frozen):
@@ -34,23 +39,24 @@ class BaseTool(Frozen):
     _pool: FairPool | None
     _direct: bool  # It needs no turn and no timer.
     _own_invoke: bool  # A subclass overrides `invoke`, which a run must not go around.
+    _lent = False  # A hook or a filter may have kept it, so it hands out only copies.
     _receiver: str | None  # A method's `self` or `cls`, until it is bound.
 
     @property
     def parameters(self) -> Mapping[str, Any]:
         """The JSON schema of the arguments."""
-        state = vars(self)
-        if "_own_schema" not in state:
-            state.setdefault("_own_schema", deepcopy(self._schema))
-        schema: Mapping[str, Any] = state["_own_schema"]
-        return schema
+        if (read := drafts.get()) is None:
+            return (
+                cast("Mapping[str, Any]", copy_json(self._schema)) if self._lent else self._schema
+            )
+        ctx = inner.get_current()
+        if (key := (id(self), ctx and ctx.owner)) not in read:
+            read[key] = copy_json(self._schema), self  # Held, so that its id is not reused.
+        return cast("Mapping[str, Any]", read[key][0])
 
     def _with(self, **changes: object) -> Self:
-        """A copy. It copies the schema when that is first read, so it is cheap to make."""
         other = object.__new__(type(self))
-        state = vars(other)
-        state.update(vars(self), **changes)
-        state["_schema"] = state.pop("_own_schema", self._schema)
+        vars(other).update(vars(self), **changes)
         return other
 
     def _require_bound(self) -> None:

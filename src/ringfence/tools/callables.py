@@ -51,7 +51,7 @@ def check(fn: Any) -> None:
         )
     outer = next(layer for layer in chain if not isinstance(layer, partial | MethodType))
     made_by = getattr(getattr(outer, "__code__", None), "co_qualname", "").partition(".")[0]
-    if made_by in ("contextmanager", "asynccontextmanager", "singledispatch"):
+    if made_by in ("contextmanager", "asynccontextmanager") or made_by.startswith("singledispatch"):
         raise UsageError(f"A function under @{made_by} cannot be a tool. Call it from a plain one.")
     if hasattr(outer, "cache_parameters") and inspect.iscoroutinefunction(outer.__wrapped__):
         raise UsageError(

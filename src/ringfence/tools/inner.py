@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from ringfence.tools.base import BaseTool
+from ringfence.tools.base import BaseTool, drafts
 
 T = TypeVar("T", bound=BaseTool)
 
 
-def own_copy(tool: T) -> T:
-    """The tool as a hook or a filter gets it: a change to its `parameters` stays in the copy."""
-    return tool._with()
+class Lending:
+    """Inside it, a change to a tool's `parameters` stays in a copy, which ends with the block.
+
+    The tools themselves are not copied, since a hook or a filter may ask `tool is delete`.
+    """
+
+    __slots__ = ("_token",)
+
+    def __init__(self, tools: Iterable[Any]) -> None:
+        for tool in tools:
+            vars(tool)["_lent"] = True
+
+    def __enter__(self) -> None:
+        self._token = drafts.set({})
+
+    def __exit__(self, *exc_info: object) -> None:
+        with suppress(ValueError):  # Collected in another context.
+            drafts.reset(self._token)
 
 
 def with_check(tool: T, check: Callable[[Mapping[str, Any]], None]) -> T:

@@ -121,7 +121,11 @@ def _field(hint: Any, default: Any) -> tuple[Any, Any]:
     if get_origin(hint) is Iterable:  # pydantic would check its items only as the tool reads them.
         hint = list[get_args(hint)[0]]  # type: ignore[misc]
     if default is Parameter.empty:
-        return hint, default
+        notes = getattr(hint, "__metadata__", ())
+        default = next((n for n in notes if _has_data_default(n)), default)
+        if default is Parameter.empty:
+            return hint, default
+        hint = Annotated[hint.__origin__, None, *(note for note in notes if note is not default)]
     if isinstance(default, _SCALARS):
         return NotRequired[Annotated[hint, Field(default=default)]], Parameter.empty
     if not isinstance(default, FieldInfo):
@@ -131,6 +135,10 @@ def _field(hint: Any, default: Any) -> tuple[Any, Any]:
     # pydantic's own copy is deep or none, by whether the value can be hashed.
     rest = Field(**{name: getattr(default, name) for name in _FIELD_OPTIONS})
     return NotRequired[Annotated[hint, rest, *default.metadata]], default.default
+
+
+def _has_data_default(note: object) -> bool:
+    return isinstance(note, FieldInfo) and not note.is_required() and needs_copy(note.default)
 
 
 def _maker(default: object) -> Callable[[], object]:
