@@ -30,6 +30,17 @@ def install_for_tests(session: nox.Session, *pins: str) -> None:
     session.install("--no-deps", "arq")
 
 
+def path_with(session: nox.Session, package: str) -> str:
+    """PATH, led by a conda-forge package's programs if micromamba is there to install it."""
+    if not shutil.which("micromamba"):
+        return os.environ["PATH"]
+    prefix = Path(session.cache_dir, package.replace("=", "")).absolute()
+    if not prefix.exists():
+        create = ("micromamba", "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge")
+        session.run(*create, package, external=True)
+    return f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
 def group(*names: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, *names)
 
@@ -100,14 +111,17 @@ def docs(session: nox.Session) -> None:
 def conformance(session: nox.Session) -> None:
     """The official MCP conformance suite, against our server and client. It needs Node 22."""
     session.install("-e", ".[mcp]", "pytest")
-    path = os.environ["PATH"]
-    if shutil.which("micromamba"):
-        node = Path(session.cache_dir, "node22").absolute()
-        if not node.exists():
-            create = ("micromamba", "create", "-y", "-q", "-p", str(node), "-c", "conda-forge")
-            session.run(*create, "nodejs=22", external=True)
-        path = f"{node / 'bin'}{os.pathsep}{path}"
+    path = path_with(session, "nodejs=22")
     session.run("python", "-m", "tests.mcp.conformance", env={"PATH": path})
+
+
+@nox.session(default=False)
+def temporal(session: nox.Session) -> None:
+    """The manual's Temporal recipe, on a real server. It needs the Temporal CLI."""
+    session.install("-e", ".", "temporalio", *group("test"))
+    path = path_with(session, "temporalio-cli")
+    test = "tests/durable/test_temporal.py"
+    session.run("pytest", "-m", "temporal", test, *session.posargs, env={"PATH": path})
 
 
 @nox.session(default=False, python=["3.11", "3.12", "3.13", "3.14"])
@@ -184,5 +198,6 @@ def bench(session: nox.Session) -> None:
 @nox.session(default=False, python=BENCH_PYTHON)
 def soak(session: nox.Session) -> None:
     """Ten minutes of faults at 1,000 concurrent loops: no crossed state, and nothing grows."""
-    session.install("-e", ".[mcp]", "psutil")
+    session.install("-e", ".[mcp,postgres]", "psutil", "pytest")
     session.run("python", "benchmarks/soak.py", *session.posargs)
+    session.run("python", "benchmarks/soak_durable.py")
