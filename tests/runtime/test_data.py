@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 from ringfence import Agent, Budget, PromptCache
-from ringfence._runtime.data import needs_copy
+from ringfence._runtime.data import fresh, needs_copy
 
 
 class Filter(BaseModel):
@@ -72,3 +72,15 @@ def test_data_that_can_change(value):
 )
 def test_what_is_fixed_or_is_not_data(value):
     assert not needs_copy(value)
+
+
+def test_a_fresh_error_keeps_what_is_in_slots():
+    class Down(OSError):
+        __slots__ = ("host", "unset")
+
+        def __init__(self, host):
+            super().__init__(111, "refused")
+            self.host = host
+
+    twin = fresh(Down("db"))
+    assert (twin.host, twin.errno, str(twin)) == ("db", 111, "[Errno 111] refused")

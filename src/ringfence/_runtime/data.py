@@ -6,12 +6,20 @@ import gc
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
+from contextlib import suppress
 from copy import copy, deepcopy
 from datetime import date, time, timedelta, tzinfo
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
-from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    EllipsisType,
+    FunctionType,
+    MemberDescriptorType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import TypeVar
 from uuid import UUID
 
@@ -75,6 +83,11 @@ def fresh(error: E) -> E:
     twin.args = error.args
     for name, value in vars(error).items():
         vars(twin)[name] = copy(value) if type(value) in (list, dict, set) else value
+    for slot in (each for kind in type(error).__mro__ for each in vars(kind).values()):
+        if type(slot) is MemberDescriptorType:
+            with suppress(AttributeError):  # It is unset, or is read-only.
+                if getattr(twin, slot.__name__, slot) is not (value := slot.__get__(error)):
+                    slot.__set__(twin, value)
     return twin
 
 
