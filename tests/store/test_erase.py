@@ -9,8 +9,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from ringfence import RequestContext
+from ringfence import Agent, RequestContext
+from ringfence.documents import Documents
 from ringfence.errors import StoreError, UsageError
+from ringfence.memory import TieredMemory
+from ringfence.plans import PlanLifecycle
 from ringfence.store import Write, open_store, sql, sqlite
 from ringfence.store.inner import Change, Key, LeaseLost, erased_at, journals, on_erase
 from tests.services import until
@@ -67,6 +70,22 @@ def test_work_from_before_cannot_write_and_new_work_can(store):
         fill(store, "ada", "again")
     with other:
         store.write("ada", Write("k", "x", {}))
+
+
+def test_a_request_from_before_is_refused_when_it_is_only_an_argument(store):
+    documents, memory, old = Documents(store), TieredMemory(store), RequestContext(owner="ada")
+    plans = PlanLifecycle(store, documents, Agent())
+    store.erase("ada")
+    old.document = documents.create(RequestContext(owner="ada"), "new").id
+    kept = store.export("ada")
+    for write in (
+        lambda: documents.create(old, "old"),
+        lambda: memory.write(old, "key", "old"),
+        lambda: plans.create(old, "old"),
+    ):
+        with pytest.raises(StoreError, match="erased"):
+            write()
+    assert store.export("ada") == kept
 
 
 def test_an_erase_elsewhere_is_noticed(sql_url):

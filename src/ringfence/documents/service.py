@@ -61,7 +61,8 @@ class Documents(Hook):
         _check_text("title", title, MAX_TITLE_CHARS)
         _check_text("content", content, MAX_CHARS)
         document = Document(new_id("doc"), title, content, 1)
-        shelf.save(owner, document.id, content, 0, title)
+        with ctx.bind():  # The store refuses a request from before its owner's erase.
+            shelf.save(owner, document.id, content, 0, title)
         return document
 
     def get(self, ctx: RequestContext, id: str, *, version: int | None = None) -> Document:

@@ -94,7 +94,8 @@ class TieredMemory(Hook):
             raise UsageError(f"Memory holds text, not {type(text).__name__}. Convert it first.")
         if len(text) > MAX_TEXT_CHARS:
             raise LimitError(f"The text is over {MAX_TEXT_CHARS:,} characters. Split it.")
-        with self._shelf(ctx) as shelf:
+        # Bound, since the store refuses a request from before its owner's erase.
+        with self._shelf(ctx) as shelf, ctx.bind():
             shelf.write({_checked(key): text})
 
     def read(self, ctx: RequestContext, key: str) -> str | None:

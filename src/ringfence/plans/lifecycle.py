@@ -90,7 +90,8 @@ class PlanLifecycle:
             raise LimitError(f"The goal is over {MAX_TEXT_CHARS:,} characters. Shorten it.")
         if document is None:
             raise UsageError("A plan is for the active document. Set ctx.document first.")
-        return as_plan(records.add(goal, self._documents.get(ctx, document).id))
+        with ctx.bind():  # The store refuses a request from before its owner's erase.
+            return as_plan(records.add(goal, self._documents.get(ctx, document).id))
 
     def get(self, ctx: RequestContext, id: str) -> Plan:
         """The plan as it stands."""
