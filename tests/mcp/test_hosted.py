@@ -78,6 +78,8 @@ async def test_a_failed_call_keeps_its_status_and_is_not_repeated(wrap):
         (status(401), r"nothing ran: Unauthorized \(HTTP 401\)"),
         (status(403, www_authenticate=scope), r"nothing ran.*403.*scope files:write"),
         (status(429), r"nothing ran: Too Many Requests \(HTTP 429\)"),
+        (status(400), r"nothing ran: Bad Request \(HTTP 400\)"),
+        (status(405), r"nothing ran: Method Not Allowed \(HTTP 405\)"),
         (status(504), r"HTTP 504\); outcome unknown"),
         (JSONResponse(crash, 500), r"Disk full \(HTTP 500\); outcome unknown"),
         (status(503, retry_after="0.01"), "HTTP 503.*outcome unknown"),
@@ -90,6 +92,20 @@ async def test_a_failed_call_keeps_its_status_and_is_not_repeated(wrap):
             assert "secret" not in str(caught.value)
         assert await echo(manager) == "x"
     assert gateway.seen["tools/call"] == len(cases) + 1
+
+
+@pytest.mark.parametrize("wrap", [lambda app: app, sessions_only], ids=["2026", "2025"])
+async def test_an_odd_part_of_a_result_does_not_lose_the_rest(wrap):
+    gateway, text = Gateway(), {"type": "text", "text": "a"}
+    cases = [
+        ({"structuredContent": {"n": 1}}, '{"n":1}'),
+        ({"content": [text, {"type": "video"}]}, "a\n[unknown content, not shown]"),
+        ({"content": [{"type": "image", "data": ""}, text]}, "[unknown content, not shown]\na"),
+    ]
+    async with managed(wrap(gateway)) as manager:
+        for result, shown in cases:
+            gateway.queued["tools/call"] = [{"result": {"resultType": "complete", **result}}]
+            assert await echo(manager) == shown
 
 
 async def test_retry_after_is_waited_for_if_short_and_holds_back_only_that_owner_if_long():

@@ -23,6 +23,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from ringfence.mcp.client.causes import Cause, HttpError, Unreachable, cause_of, is_page
 from ringfence.mcp.client.config import ServerConfig
 from ringfence.mcp.client.listing import sifted
+from ringfence.mcp.client.results import mend
 from ringfence.mcp.client.transport import Caller, Credentials, on_http, on_stdio, sender
 
 log = logging.getLogger("ringfence")
@@ -228,4 +229,6 @@ class Link:
         if message.method == "tools/list" and isinstance(result.get("tools"), list):
             revision = message.context.protocol_version
             result["tools"] = [sifted(tool, revision) for tool in result["tools"]]
+        elif message.method == "tools/call":
+            mend(result)
         return result

@@ -32,6 +32,18 @@ def result_value(result: types.CallToolResult, reader: str = "") -> str | list[P
     return joined(parts)
 
 
+def mend(result: dict[str, Any]) -> None:
+    """The SDK refuses a whole result for one odd block, or for data that comes without any."""
+    if result.get("content") is None and "structuredContent" in result:
+        result["content"] = []
+    blocks = result.get("content")
+    for at, block in enumerate(blocks if isinstance(blocks, list) else ()):
+        try:
+            types.CallToolResult.model_validate({"content": [block]}, by_name=False)
+        except ValueError:
+            result["content"][at] = {"type": "text", "text": "[unknown content, not shown]"}
+
+
 def joined(parts: list[Part]) -> str | list[Part]:
     texts = [part for part in parts if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(parts) else parts

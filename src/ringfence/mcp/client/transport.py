@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import ssl
 import sys
@@ -80,6 +81,11 @@ class Credentials(httpx2.Auth):
         in_session = "mcp-session-id" in response.request.headers
         if status == 400 and in_session and re.search(rb"(?i)session|not initialized", body):
             response.status_code = 404
+        elif b'"jsonrpc"' not in body and not (status == 404 and in_session):
+            # A gateway's own page. Only the handshake has a use for it.
+            method = json.loads(response.request.content).get("method", "")
+            if method.startswith(("tools/", "resources/")):
+                raise HttpError(cause_in(response))
 
 
 @asynccontextmanager
