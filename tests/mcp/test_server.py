@@ -310,6 +310,16 @@ async def test_clients_get_annotations_and_output_schemas(mode):
             McpServer(shot, annotations=bad)
 
 
+async def test_a_tool_that_is_hinted_dict_may_still_answer_in_words():
+    async def find() -> dict:
+        return "not found"
+
+    with on_loopback(McpServer(find).http_app()) as url:
+        async with official_client(url) as client:
+            result = await client.call_tool("find")
+    assert (result.is_error, result.content[0].text) == (False, "not found")
+
+
 async def test_a_context_that_another_client_has_is_refused(caplog):
     one = RequestContext()
     app = McpServer(served.swap, context=lambda owner: one).http_app(authenticate=served.by_token)

@@ -32,6 +32,9 @@ def tool_result(
             # NaN is not JSON, and would make a strict client drop the whole answer.
             structured = json.loads(text.text, parse_constant=lambda _: None)
     result = types.CallToolResult(content=[text], is_error=failed)
+    if schema and not isinstance(structured, dict):
+        # A tool that is hinted `dict` may well answer "not found", and a client needs an object.
+        structured = {"result": text.text if isinstance(value, str) else structured}
     if schema and (why := misfit(schema, structured)):
         # A client would throw the whole answer away. As an error, it still gets the text.
         result.content.append(_text(f"The tool ran, but its value breaks its type hint: {why}."))
