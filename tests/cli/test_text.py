@@ -94,7 +94,9 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp1252", "größer, ação, «élève», naïve…\n"),
         ("cp1252", "El niño come mañana\n"),
         ("cp1252", "Señor Muñoz, España\n"),
-        ("cp1252", "À bientôt, Hélène\n"),
+        ("cp1252", "Price: £5\n"),
+        ("cp1252", "naïve résumé\n"),
+        ("cp1252", "20 °C ± 2\n"),
         ("cp1250", "jméno;město\nJiří Dvořák;Plzeň\n"),
         ("cp1250", "Zażółć gęślą jaźń. Mieszkam w Łodzi.\n"),
         ("cp1254", "ad;şehir\nAyşe Yılmaz;İstanbul\nÇağrı Öztürk;Muğla\n"),  # noqa: RUF001

@@ -53,13 +53,14 @@ def _utf8_or(named: str | None, data: bytes) -> str | None:
 
 def _detect(data: bytes) -> str:
     if b"\0" not in data:
+        if sum(byte > 127 for byte in set(data)) <= 2:
+            return "cp1252"  # Too little to go by: chardet takes "£5" and "mañana" for Polish.
         # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
         rows = data.splitlines()
         plain = b"\n".join(row for row in rows if row.isascii())
         data = b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:120]])
-    found = chardet.detect_all(
+    found = chardet.detect(
         data,
-        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(data),
         prefer_superset=True,
@@ -67,10 +68,8 @@ def _detect(data: bytes) -> str:
         # One reads a backslash as a yen sign, and the other is often chosen for Western text.
         exclude_encodings=["shift_jis_2004", "cp1258"],
     )
-    # The commonest code page wins a near tie, and where both read the same: chardet has no option
-    # for that, and takes a short "mañana" for Polish.
-    best = max(found, key=lambda x: x["confidence"] * (1.2 if x["encoding"] == "cp1252" else 1))
-    codec = codecs.lookup(best["encoding"] or "cp1252").name
+    codec = codecs.lookup(found["encoding"] or "cp1252").name
+    # Where both read the same, the commoner one is likelier to hold what an edit adds.
     return "cp1252" if data.decode(codec, "replace") == data.decode("cp1252", "ignore") else codec
 
 
