@@ -75,7 +75,7 @@ def test_a_message_has_an_owner_and_an_id_and_nothing_of_the_request(site):
     assert b"hidden" not in text
 
 
-@pytest.mark.parametrize("pool", ["prefork", "spawn", "threads"])
+@pytest.mark.parametrize("pool", ["prefork", "spawn", "threads", "solo"])
 def test_a_worker_finds_a_run_whose_message_was_lost_and_hands_one_over_as_it_stops(site, pool):
     lost = site.start("ada")
     assert site.broker.delete(site.queue)

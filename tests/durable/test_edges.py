@@ -15,6 +15,7 @@ from ringfence.durable import DurableRuns, engine, worker
 from ringfence.errors import ConflictError, NotFoundError, StoreError, UsageError
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Key, journals
+from ringfence.store.waits import unavailable
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 
 ECHO = agent_of(said)
@@ -227,3 +228,20 @@ async def test_a_plain_run_whose_owner_is_erased_says_so(store):
     with pytest.raises(StoreError, match="erased"):
         await agent.run("go", ctx=ada(), conversation=Conversation(store, "c"))
     assert store.export("ada")["records"] == []
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_an_outage_that_a_model_call_meets_ends_only_the_attempt(memory, nested):
+    outages = [unavailable("The quota's store is down.")]
+
+    def step(request):
+        if outages:
+            raise outages.pop()
+        return "ok"
+
+    agent = agent_of(step, name="sub")
+    if nested:
+        agent = agent_of(ToolCall("sub", {"prompt": "go"}), said, tools=[agent.as_tool()])
+    async with DurableRuns(memory, [agent], lease=0.2) as runs:
+        await runs.start(ada(), agent, "go", id="r")
+        assert (await runs.wait(ada(), "r")).result.output == ("go|ok" if nested else "ok")

@@ -9,18 +9,14 @@ import time
 
 import pytest
 
-from ringfence import Budget, Conversation, RequestContext, ToolCall
+from ringfence import Budget, Conversation, ToolCall
 from ringfence.durable import DurableRuns
 from ringfence.errors import ConflictError
-from ringfence.limits import Quota
 from ringfence.store import open_store
 from ringfence.store.inner import Change, Key, journals
-from ringfence.store.waits import unavailable
 from tests.durable import fleet
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 from tests.services import until
-
-ECHO = agent_of(said)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
@@ -216,21 +212,3 @@ async def test_with_postgres_frozen_deadlines_and_cancellation_hold(fragile_post
         assert "outcome unknown" in (await here.wait(ada(), "late")).transcript()
         async with runs:
             assert "outcome unknown" in (await runs.wait(ada(), "dropped")).result.output
-
-
-async def test_a_run_outlives_an_outage_that_comes_as_the_model_is_asked():
-    store = open_store("memory:")
-    quota, outages = Quota(store, per="day", max_tokens=10**6), [unavailable("down")]
-
-    def context(snapshot):
-        return RequestContext.restore(snapshot, quota=quota)
-
-    def step(request):
-        if outages:
-            raise outages.pop()
-        return "ok"
-
-    agent = agent_of(step)
-    async with DurableRuns(store, [agent], lease=0.2, context=context) as runs:
-        await runs.start(ada(quota=quota), agent, "go", id="r")
-        assert (await runs.wait(ada(), "r")).result.output == "ok"

@@ -116,6 +116,10 @@ class Attempt:
             self._writer.fail(LeaseLost("The lease lapsed."))
             raise Paused
 
+    def break_off(self, outage: Exception) -> None:
+        """An outage of a store, as a quota may meet, ends the attempt and not the run."""
+        self._writer.fail(outage)
+
     async def _outcome(self) -> Closed | None:
         """How the run ended, or `None` if it can go on later."""
         task, audience = asyncio.current_task(), Batches(self)
@@ -134,7 +138,7 @@ class Attempt:
                 return self._closed(failure.result)
             if self._loop is not None and may_pass(failure):
                 self._playing = None
-                self._writer.fail(failure)  # An outage, as a quota may meet, ends only the attempt.
+                self.break_off(failure)
             else:
                 error = failure
         finally:

@@ -140,6 +140,7 @@ class Books:
             change.data = _labelled(story, change)
         await self.journals.commit(change, *more)
         story.status = change.state or story.status
+        story.due = story.due if change.due_in is None else not change.due_in
         story.data = story.data if change.data is None else change.data
         self.watchers.tell(story.key)
 

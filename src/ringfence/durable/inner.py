@@ -13,9 +13,10 @@ from ringfence.agent.inner import spec
 from ringfence.agent.problems import problem
 from ringfence.agent.state import Decided, Ended
 from ringfence.context import RequestContext
+from ringfence.durable.arguments import key_of
 from ringfence.durable.books import missing
 from ringfence.durable.format import KIND, Closed, Note, Opened, Stored, dump
-from ringfence.durable.runs import DurableRuns, _key
+from ringfence.durable.runs import DurableRuns
 from ringfence.durable.status import status_of
 from ringfence.durable.story import Story
 from ringfence.durable.watchers import Watch
@@ -30,7 +31,7 @@ def checked_events(
     runs: DurableRuns, ctx: RequestContext, id: str, after: int
 ) -> AsyncGenerator[Event[Any], None]:
     """`runs.events`, but its errors come from this call, which blocks for one read."""
-    story = Story(_key(ctx, id))
+    story = Story(key_of(ctx, id))
     head, entries = runs._books.journals.read_sync(story.key)
     if head is None or (head.state == "ended" and head.due):
         raise missing(id)
@@ -88,7 +89,7 @@ class Served:
     ) -> None:
         """Store a run that ended as `busy` before it began."""
         opened = Opened(self._agent.name, "", self.runs._keep, conversation, Message("user"))
-        story, closed = Story(_key(ctx, id)), Closed(Ended("error", problem("busy")), None)
+        story, closed = Story(key_of(ctx, id)), Closed(Ended("error", problem("busy")), None)
         entries: list[Stored] = [opened, Note(note), closed]
         for entry in entries:
             story.add(entry)
@@ -97,7 +98,7 @@ class Served:
         await self._books.commit(story, change)
 
     async def find(self, ctx: RequestContext, id: str) -> Story:
-        story = await self._books.read(Story(_key(ctx, id)))
+        story = await self._books.read(Story(key_of(ctx, id)))
         if not story.notes or story.opened.agent != self._agent.name:
             raise missing(id)
         return story

@@ -7,7 +7,6 @@ import builtins
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from os import getpid, urandom
-from types import MappingProxyType
 from typing import Any, Literal, Self, get_args
 
 from ringfence._runtime.checks import check_limit
@@ -18,8 +17,9 @@ from ringfence.agent.agent import Prompt, as_message
 from ringfence.agent.events import SomeEvent
 from ringfence.agent.state import Decided, Ended
 from ringfence.context import RequestContext, inner
+from ringfence.durable.arguments import by_name, checked_name, key_of, owner_of
 from ringfence.durable.attempt import MakeContext
-from ringfence.durable.books import Books, missing
+from ringfence.durable.books import Books
 from ringfence.durable.crew import Crew, Slot
 from ringfence.durable.engine import Engine, Outbox
 from ringfence.durable.format import KIND, Opened
@@ -80,7 +80,7 @@ class DurableRuns:
             raise UsageError(
                 f"A {type(store).__name__} cannot keep durable runs. Use a store from open_store."
             )
-        self._crew = Crew(books, _by_name(agents), context or RequestContext.restore)
+        self._crew = Crew(books, by_name(agents), context or RequestContext.restore)
         self._books, self._reader = books, Reader(self._crew)
         self._keep, self._max_runs = keep, max_runs
         if engine is not None and not (hasattr(engine, "bind") and hasattr(engine, "send")):
@@ -129,7 +129,7 @@ class DurableRuns:
         if_busy: str,
         *served: Any,
     ) -> Story:
-        key = Key(_owner(ctx), KIND, urandom(12).hex() if id is None else _checked("id", id))
+        key = Key(owner_of(ctx), KIND, urandom(12).hex() if id is None else checked_name("id", id))
         if not isinstance(agent, Agent) or self._crew.agents.get(agent.name) is not agent:
             raise UsageError(f"{agent!r:.60} is not known here. Add it to DurableRuns(agents=).")
         if if_busy not in ("queue", "refuse"):
@@ -141,7 +141,7 @@ class DurableRuns:
                 "The request has a quota, which a worker must be given again. Pass DurableRuns("
                 "context=lambda snapshot: RequestContext.restore(snapshot, quota=quota))."
             )
-        chat = None if conversation is None else _checked("conversation", conversation)
+        chat = None if conversation is None else checked_name("conversation", conversation)
         opened = Opened(agent.name, urandom(8).hex(), self._keep, chat, as_message(prompt))
         sent = bool(self._outbox)
         with ctx.bind():  # The store shares its threads by the current owner.
@@ -154,7 +154,7 @@ class DurableRuns:
 
     async def get(self, ctx: RequestContext, id: str) -> DurableRun:
         """One of this owner's runs, or `NotFoundError`."""
-        return await self._reader.status(await self._books.read(Story(_key(ctx, id))))
+        return await self._reader.status(await self._books.read(Story(key_of(ctx, id))))
 
     async def list(
         self, ctx: RequestContext, *, status: Status | None = None, limit: int = 100
@@ -163,11 +163,11 @@ class DurableRuns:
         if status is not None and status not in get_args(Status):
             raise UsageError(f"status is {status!r:.40}. Use queued, running, waiting or ended.")
         check_limit("limit", limit or 0, least=1)
-        return await self._reader.list(_owner(ctx), status, limit)
+        return await self._reader.list(owner_of(ctx), status, limit)
 
     async def wait(self, ctx: RequestContext, id: str) -> DurableRun:
         """Wait until the run has ended, or waits for a person. Cancelling leaves it going."""
-        key, worker = _key(ctx, id), self._here()
+        key, worker = key_of(ctx, id), self._here()
         slot = worker.slots.get(key) if worker else None
         return await self._reader.settled(key, slot.task if slot else None)
 
@@ -179,7 +179,7 @@ class DurableRuns:
         The reading may outlive `ctx`. A run that is not there raises at the first read.
         """
         check_limit("after", -1 if after is None else after)
-        return self._reader.events(_key(ctx, id), after)
+        return self._reader.events(key_of(ctx, id), after)
 
     async def decide(
         self, ctx: RequestContext, id: str, call_id: str, *, approve: bool, reason: str = ""
@@ -189,7 +189,7 @@ class DurableRuns:
         Raises:
             ConflictError: The opposite was decided, or the run ended without a decision.
         """
-        key = _key(ctx, id)
+        key = key_of(ctx, id)
         if not (isinstance(approve, bool) and isinstance(reason, str)):
             raise UsageError("approve must be True or False, and reason must be text.")
         while True:
@@ -212,7 +212,7 @@ class DurableRuns:
 
     async def cancel(self, ctx: RequestContext, id: str) -> DurableRun:
         """End the run now, wherever it is. One that has ended stays as it is."""
-        key = _key(ctx, id)
+        key = key_of(ctx, id)
         while (story := await self._books.read(Story(key))).closed is None:
             with suppress(ConflictError):  # The run moved on as it was read.
                 await self._books.end(story, Ended("cancelled"))
@@ -221,7 +221,7 @@ class DurableRuns:
 
     async def resume(self, ctx: RequestContext, id: str) -> DurableRun:
         """Work on the run here, as far as it goes. If another worker has it, it is left alone."""
-        key = _key(ctx, id)
+        key = key_of(ctx, id)
         while True:
             slot = Slot()
             slot.task = asyncio.create_task(self._crew.drive(key, slot), context=run_context())
@@ -266,32 +266,3 @@ class DurableRuns:
     def _here(self) -> Worker | None:
         worker = self._working()
         return worker if worker and worker.loop is running_loop() else None
-
-
-def _by_name(agents: Iterable[Agent[Any]]) -> MappingProxyType[str, Agent[Any]]:
-    named: dict[str, Agent[Any]] = {}
-    for agent in agents if isinstance(agents, Iterable) else (None,):
-        if not isinstance(agent, Agent):
-            raise UsageError("agents is a list of Agents. Write DurableRuns(store, [agent]).")
-        if named.setdefault(_checked("An agent's name", agent.name), agent) is not agent:
-            raise UsageError(f"Two agents are named {agent.name}. Give each its own Agent(name=).")
-    return MappingProxyType(named)
-
-
-def _owner(ctx: RequestContext) -> str:
-    if not isinstance(ctx, RequestContext):
-        raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext first.")
-    return ctx.require_owner()
-
-
-def _key(ctx: RequestContext, id: str) -> Key:
-    owner = _owner(ctx)
-    if not (isinstance(id, str) and 0 < len(id) <= 200):
-        raise missing(id)
-    return Key(owner, KIND, id)
-
-
-def _checked(what: str, name: object) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= 200):
-        raise UsageError(f"{what} is {name!r:.40}. Use 1 to 200 characters of text.")
-    return name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,7 +12,8 @@ from ringfence.agent.journal import Journal, Paused
 from ringfence.agent.state import ApprovalAsked, Ended, Entry, Replied, State
 from ringfence.context import RequestContext, active_model, inner
 from ringfence.durable.format import WITHDREW, Path, Shown, Stored
-from ringfence.errors import UsageError
+from ringfence.errors import StoreError, UsageError
+from ringfence.store.waits import may_pass
 
 # Streamed text is stored this often, so that a long answer is not a commit for each word.
 BATCH_SECONDS = 0.1
@@ -24,6 +26,7 @@ class Pen(Protocol):
 
     def write(self, entry: Stored, path: Path = ()) -> None: ...
     async def saved(self) -> None: ...
+    def break_off(self, outage: Exception) -> None: ...
 
 
 class Scope(Journal):
@@ -88,7 +91,9 @@ class Scope(Journal):
             await self._pen.saved()
 
     async def close(self) -> None:
-        pass
+        # The caller's model would be told that the sub-agent failed, which can in fact go on.
+        if self._path and isinstance(error := sys.exception(), StoreError) and may_pass(error):
+            self._pen.break_off(error)
 
     def key(self, index: int) -> str:
         return f"{self._name}-{self._state.number}-{index}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
@@ -19,6 +19,7 @@ from ringfence.integrations.celery.app import globals_holding
 
 TASK = "ringfence.resume"
 _SITE = "ringfence_site"
+_PATIENCE_SECONDS = 15  # The grace, and what a run that is then stopped may take.
 # Tells a worker's child processes that it is stopping. One with no handler for it ignores it.
 _LEAVE = getattr(signal, "SIGURG", None)
 
@@ -99,18 +100,19 @@ class _Site:
         for runs in self.served:
             Context().run(self._host.submit, runs.__aenter__)
 
-    def leave(self, *_: object, **__: object) -> list[Future[None]]:
+    def leave(self, *_: object, **__: object) -> None:
         """Hand the runs over, without waiting. A signal's handler may call it."""
         self._leaving = True
-        return [Context().run(self._host.submit, runs.aclose) for runs in self.served]
+        for runs in self.served:
+            Context().run(self._host.submit, runs.aclose)
 
     def work(self, owner: str, id: str) -> None:
         job = empty_context().run(self._host.submit, self._resume, owner, id)
         try:
             job.result()
         except SystemExit:  # This process got SIGTERM itself, as under systemd.
-            for closing in self.leave():
-                closing.result()
+            self.leave()
+            wait([job], timeout=_PATIENCE_SECONDS)
             raise
         finally:
             job.cancel()  # After a soft time limit.
