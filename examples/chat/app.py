@@ -153,13 +153,14 @@ def create_app(
                 latest.setdefault(run.conversation, run)
         for listed in state["chats"]:
             listed["status"] = latest[listed["id"]].status if listed["id"] in latest else "ended"
-        state["run"] = state["failed"] = None
+        state["run"] = state["ended"] = state["failed"] = None
         if run := latest.get(state["chat"]):
             about = {"id": run.id, "prompt": run.prompt}
             if run.result is None:
                 state["run"] = about | {"pending": [asdict(call) for call in run.pending]}
             else:  # It may have ended since the chat was read.
                 state["messages"] = run.result.messages
+                state["ended"] = {"id": run.id, "document": run.result.document}
                 state["failed"] = run.result.problem and about | asdict(run.result.problem)
         state["messages"] = for_the_page(state["messages"])
         spent = await quota.spent(ctx)

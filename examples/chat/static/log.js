@@ -40,7 +40,6 @@ export function follow(run, heard) {
     tool_call: ({ call }) => entries.push({ ...used(call.name), open: call.id }),
     tool_result({ call, text, is_error }) {
       entries[entries.findIndex((e) => e.open === call.id)] = used(call.name, is_error ? text : null);
-      live.switched ||= !is_error && ["create_document", "open_document"].includes(call.name);
     },
     reasoning() {},
     approval() {},
@@ -51,10 +50,9 @@ export function follow(run, heard) {
   };
   for (const [type, handle] of Object.entries(handlers))
     source.addEventListener(type, ({ data }) => {
-      const event = JSON.parse(data);
-      handle(event);
+      handle(JSON.parse(data));
       live.heardAt = Date.now();
-      heard(event, live);
+      heard(type);
     });
   return live;
 }

@@ -25,6 +25,7 @@ async function refresh() {
       if (view.chat) return await refresh();
     }
     const moved = fresh.chat !== state?.chat;
+    const switched = !moved && fresh.ended && fresh.ended.id !== state.ended?.id && openedAnother(fresh);
     state = fresh;
     Object.assign(view, { chat: state.chat, document: state.document.id });
     remember("view", view);
@@ -32,6 +33,8 @@ async function refresh() {
     listen();
     draw();
     if (moved) log.toEnd();
+    // The page goes where the agent went, unless the user is typing in this document.
+    if (switched && document.activeElement !== $("content")) await open({ document: fresh.ended.document });
     const rescued = await editor.rescue(state.documents);
     if (rescued) await open({ document: rescued.id });
   } catch (error) {
@@ -47,6 +50,11 @@ async function refresh() {
   }
 }
 
+function openedAnother({ messages }) {
+  const last = messages.slice(messages.findLastIndex(({ role }) => role === "user"));
+  return last.some(({ tools }) => tools.includes("create_document") || tools.includes("open_document"));
+}
+
 // A hidden tab lets its stream go, since a browser has only six connections to a server.
 function listen() {
   const broken = live?.source.readyState === EventSource.CLOSED && !live.done;
@@ -55,10 +63,9 @@ function listen() {
   live = state.run && !document.hidden ? log.follow(state.run, heard) : null;
 }
 
-function heard({ type, result }, run) {
+function heard(type) {
   drawing ??= requestAnimationFrame(draw);
-  if (result && run.switched) open({ document: result.document });
-  else if (["tool_result", "approval", "done"].includes(type)) refresh();
+  if (["tool_result", "approval", "done"].includes(type)) refresh();
 }
 
 function draw() {
