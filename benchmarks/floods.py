@@ -6,13 +6,14 @@ It prints one line of JSON for each measure. SCALE multiplies the floods' sizes.
 """
 
 import asyncio
-import json
 import sys
 import threading
 from contextlib import asynccontextmanager, suppress
 from math import ceil
 from tempfile import TemporaryDirectory
 from time import perf_counter
+
+from figures import emit
 
 from ringfence import Agent, Conversation, RequestContext, RunRegistry, ToolCall
 from ringfence.durable import DurableRuns
@@ -143,8 +144,8 @@ async def measure(case, store):
         alone = await slowest(turn, asyncio.ensure_future(asyncio.sleep(ALONE)), numbers)
         beside = await slowest(turn, asyncio.ensure_future(flood()), numbers)
     most = max(3 * alone, alone + 50)
-    name = f"a quiet owner's 99th-percentile turn beside {case.__name__.replace('_', ' ')}, ms"
-    report(name, f"at most {most:.1f} ({alone:.1f} alone)", round(beside, 1), beside <= most)
+    name = f"A quiet owner's p99 turn, beside {case.__name__.replace('_', ' ')}"
+    emit(name, f"at most {most:.0f} ms", f"{beside:.0f} ms ({alone:.0f} alone)", beside <= most)
 
 
 async def quota_writes(store):
@@ -157,13 +158,8 @@ async def quota_writes(store):
         for _ in range(100):
             await CHAT.run("Hi", ctx=RequestContext(owner="ada", quota=quota))
         each = len(writes) / 100
-        report(
-            f"store writes for each model call with {name}", f"at most {most}", each, each <= most
-        )
-
-
-def report(measure, goal, figure, met):
-    print(json.dumps({"measure": measure, "goal": goal, "figure": figure, "met": met}), flush=True)
+        measure = f"Store writes for each model call, with {name}"
+        emit(measure, f"at most {most}", f"{each:g}", each <= most)
 
 
 def main():

@@ -7,9 +7,20 @@ import pickle
 
 import pytest
 
-from ringfence import Agent, Conversation, Event, Message, RequestContext, ToolCall, tool
+from ringfence import (
+    Agent,
+    Conversation,
+    Event,
+    Message,
+    RequestContext,
+    RunRegistry,
+    ToolCall,
+    tool,
+)
 from ringfence.agent.spec import Options
+from ringfence.durable import DurableRuns
 from ringfence.errors import UsageError
+from ringfence.limits import Quota, RateLimit
 from ringfence.models import File, Image, OpenAIModel, ScriptedModel
 from ringfence.store import open_store
 from tests.agent.kit import add, last, scripted
@@ -108,3 +119,22 @@ def test_a_role_that_no_model_takes_is_refused_before_it_is_saved():
 def test_type_checkers_are_told_of_every_argument():
     taken = inspect.signature(Agent).parameters.keys()
     assert taken == {"instructions", "output", *Options.__annotations__}
+
+
+def test_what_requests_share_copies_as_itself_and_does_not_pickle(store):
+    quota, limit = Quota(store, max_tokens=1), RateLimit(store, "key", requests_per_minute=1)
+    for shared in (store, RunRegistry(), DurableRuns(store, []), quota, limit):
+        assert copy.deepcopy(shared) is shared
+        with pytest.raises(UsageError, match="module level"):
+            pickle.dumps(shared)
+
+
+async def test_an_own_loop_can_pass_on_an_agents_events():
+    async def relay(ctx, prompt):
+        async for event in scripted("hello").stream(prompt):
+            yield event
+
+    async with RunRegistry() as registry, RequestContext() as ctx:
+        events = [e async for e in registry.events(ctx, registry.start(relay, "go").id)]
+    assert [event.data["type"] for event in events[:-1]] == ["text", "done"]
+    assert events[-1].result.stop_reason == "done"

@@ -10,6 +10,7 @@ from os import getpid, urandom
 from typing import Any, Literal, Self, get_args
 
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Shared
 from ringfence._runtime.loops import call_in, running_loop
 from ringfence._runtime.substitute import run_context
 from ringfence.agent import Agent
@@ -35,7 +36,7 @@ from ringfence.store import Store
 from ringfence.store.inner import Key
 
 
-class DurableRuns:
+class DurableRuns(Shared):
     """Runs whose every step is stored before it is taken, so that any worker can carry them on.
 
     Each call works from any process on the same store, and sees only the runs of `ctx.owner`.

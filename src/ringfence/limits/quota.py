@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from ringfence._messages import Model, ModelReply, ModelRequest
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Shared
 from ringfence.context import RequestContext, Usage
 from ringfence.context.amounts import dollars
 from ringfence.errors import QuotaSpent, UsageError
@@ -35,7 +36,7 @@ Amount: TypeAlias = (
 Counts: TypeAlias = dict[str, Any]
 
 
-class Quota:
+class Quota(Shared):
     """What each owner may spend on model calls. Give it to `RequestContext(quota=)`.
 
     A call starts only while the owner is under each limit. Its estimate is charged first, and the

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.forks import PerProcess
+from ringfence._runtime.frozen import Shared
 from ringfence._runtime.gate import FairGate
 from ringfence.context.inner import get_current
 from ringfence.errors import ModelError, StoreError, UsageError
@@ -26,7 +27,7 @@ LONGEST_WAIT = 600.0  # for the call that is first in line
 _GRACE = 0.05  # At the deadline, the run's own timer should be the first to speak.
 
 
-class RateLimit:
+class RateLimit(Shared):
     """Keeps all workers together under a provider's limits. Give it to a model as `limit=`.
 
     Every HTTP attempt counts. Requests are spread evenly, since providers also enforce a minute's

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from time import monotonic, time
 from typing import Any
 
+from ringfence._runtime.frozen import Shared
 from ringfence.errors import StoreError
 from ringfence.store import schema
 from ringfence.store.base import P, Store, T
@@ -21,7 +22,7 @@ from ringfence.store.waits import unavailable
 CONNECTIONS, RESERVE = 8, 2
 
 
-class Database(Store):
+class Database(Shared, Store):
     """Pools of DB-API connections in autocommit mode, and the work that runs on them."""
 
     _error: type[Exception]  # the base of the driver's errors

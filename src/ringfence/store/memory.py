@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from time import time
 from typing import Any
 
+from ringfence._runtime.frozen import Shared
 from ringfence.store.base import P, Record, Store, T, Write, conflict, copy_json
 from ringfence.store.erasure import Erased, exported, owner_mark, work_began
 from ringfence.store.memory_rows import Rows
 
 
-class MemoryStore(Store):
+class MemoryStore(Shared, Store):
     """Records in a dict. They are replaced, never changed, so copying needs no lock."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from traceback import format_exception
 from typing import Any
 
-from ringfence._runtime.data import copy_error
+from ringfence._runtime.data import copy_error, fresh
 from ringfence.agent.results import RunResult
 from ringfence.errors import ModelError, RingfenceError
 
@@ -39,10 +39,7 @@ def _copied(error: BaseException) -> BaseException:
     if (own := copy_error(error)) is not None:
         return own
     with suppress(Exception):
-        # Not copy.copy, which would call a subclass's constructor with the wrong arguments.
-        own = type(error).__new__(type(error), *error.args)
-        own.args = error.args
-        vars(own).update(vars(error))
+        own = fresh(error)
         if isinstance(own, ModelError):
             own.result = None
         return own

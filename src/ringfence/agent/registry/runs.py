@@ -9,13 +9,14 @@ from functools import partial
 from math import inf
 from os import urandom
 from threading import Lock
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 from ringfence._runtime.checks import check_limit
+from ringfence._runtime.frozen import Shared
 from ringfence._runtime.substitute import run_context
 from ringfence.agent.agent import Agent, Prompt
 from ringfence.agent.conversations.conversation import Conversation
-from ringfence.agent.events import Event
+from ringfence.agent.events import SomeEvent
 from ringfence.agent.registry.handle import RunHandle
 from ringfence.agent.registry.keeping import sharing
 from ringfence.agent.registry.table import Table
@@ -28,7 +29,7 @@ from ringfence.store import Store
 from ringfence.store.inner import erased_at, on_erase
 
 
-class RunRegistry:
+class RunRegistry(Shared):
     """Holds, in one process, runs that go on when their caller has left.
 
     As an async context manager, it cancels what is still running on exit.
@@ -141,7 +142,7 @@ class RunRegistry:
 
     def events(
         self, ctx: RequestContext, id: str, *, after: int = 0
-    ) -> AsyncGenerator[Event[Any], None]:
+    ) -> AsyncGenerator[SomeEvent[Any], None]:
         """Replay a run's events after number `after`, then follow it until `done`.
 
         Errors come from this call, before any reading. The reading may outlive `ctx`.
@@ -155,7 +156,7 @@ class RunRegistry:
         run = self.get(ctx, id)
         check_limit("after", -1 if after is None else after)
         run._next(after)
-        return run._follow(after)
+        return cast("AsyncGenerator[SomeEvent[Any], None]", run._follow(after))
 
     def cancel(self, ctx: RequestContext, id: str) -> RunHandle[Any]:
         """Stop a run, from any thread, without waiting. A run that has ended stays as it is."""

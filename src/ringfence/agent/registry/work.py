@@ -97,6 +97,8 @@ class LoopWork:
 
 
 def _as_json(value: object) -> Any:
+    if isinstance(value, Event):  # Whole, it would take its run's history and model to a client.
+        return value.to_dict()
     try:
         text = json.dumps(value, default=to_jsonable_python)
     except (TypeError, ValueError, RecursionError) as error:
