@@ -109,6 +109,8 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp1250", "MZDA;jméno;město\n5;Jiří Dvořák;Plzeň\n"),
         ("cp1251", "1,Order shipped\n" * 2000 + "2,Иван Петров живёт в Москве\n"),
         ("cp1252", "1,Order shipped\n" * 2000 + "2,café crème\n"),
+        ("cp1252", "id,name,status\n" + "1,Order shipped to us\n" * 50 + "À bientôt, Hélène\n"),
+        ("cp1250", "id,name,status\n" + "1,Order shipped\n" * 50 + "2,Jiří Dvořák;Plzeň\n"),
         ("cp1252", "\x1b[31mcafé\x1b[0m crème\n"),
     ],
     ids=lambda value: ascii(value[:12]),

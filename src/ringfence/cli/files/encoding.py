@@ -58,7 +58,7 @@ def _detect(data: bytes) -> str:
         # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
         rows = data.splitlines()
         plain = b"\n".join(row for row in rows if row.isascii())
-        data = b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:120]])
+        data = b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:60]])
     found = chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
