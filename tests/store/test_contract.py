@@ -1,7 +1,9 @@
 """One contract, on every back end."""
 
 import asyncio
+import copy
 import enum
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -186,3 +188,9 @@ def test_a_wrong_url_is_refused(url):
     with pytest.raises(UsageError, match="memory:") as caught:
         open_store(url)
     assert "secret" not in str(caught.value)
+
+
+def test_a_copy_is_the_same_store_and_a_pickle_names_the_fix(store):
+    assert copy.deepcopy({"store": store})["store"] is store
+    with pytest.raises(UsageError, match="module level"):
+        pickle.dumps(store)
