@@ -40,6 +40,7 @@ class Tab:
         self.prompt, self.text = page.get_by_label("Message"), page.get_by_label("Document")
 
     def button(self, name):
+        self.page.bring_to_front()  # A tab at the back draws slowly, and a click waits for frames.
         return self.page.get_by_role("button", name=name, exact=True)
 
     def sign_in(self, name):
