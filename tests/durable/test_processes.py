@@ -212,3 +212,28 @@ async def test_with_postgres_frozen_deadlines_and_cancellation_hold(fragile_post
         assert "outcome unknown" in (await here.wait(ada(), "late")).transcript()
         async with runs:
             assert "outcome unknown" in (await runs.wait(ada(), "dropped")).result.output
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_turn_is_kept_though_postgres_is_down_as_it_is_saved(fragile_postgres, durable):
+    outage, calls = fragile_postgres.down(), []
+
+    def pay():
+        outage.__enter__()
+        calls.append(restart := threading.Timer(0.3, outage.__exit__, [None] * 3))
+        restart.start()
+        return "paid"
+
+    agent = agent_of(ToolCall("pay"), said, tools=[pay])
+    with open_store(fragile_postgres.url) as store:
+        try:
+            if durable:
+                runs = DurableRuns(store, [agent])
+                await runs.start(ada(), agent, "go", id="r", conversation="c")
+                await runs.resume(ada(), "r")
+            else:
+                await agent.run("go", ctx=ada(), conversation=Conversation(store, "c"))
+        finally:
+            calls[0].join()
+        after = await agent_of(said).run("next", ctx=ada(), conversation=Conversation(store, "c"))
+    assert (after.output, len(calls)) == ("go|paid|next", 1)

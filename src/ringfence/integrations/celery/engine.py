@@ -134,5 +134,5 @@ class _Site:
 
 def _children(worker: Any) -> list[int]:
     with suppress(AttributeError):  # The pool has not started, or has stopped.
-        return [*worker.pool.info.get("processes", ())]
+        return [pid for pid in worker.pool.info.get("processes", ()) if pid != os.getpid()]
     return []
