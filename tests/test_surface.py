@@ -20,7 +20,16 @@ from ringfence.context import Batch
 RECORD = Path(__file__).with_name("surface.txt")
 PACKAGES = (
     *("", ".errors", ".context", ".tools", ".models", ".store", ".agent", ".documents", ".memory"),
-    *(".durable", ".limits", ".plans", ".assign", ".mcp", ".a2a", ".integrations", ".integrations.celery"),
+    *(
+        ".durable",
+        ".limits",
+        ".plans",
+        ".assign",
+        ".mcp",
+        ".a2a",
+        ".integrations",
+        ".integrations.celery",
+    ),
     *(".integrations.otel", ".testing", ".audit", ".cli"),
 )
 
