@@ -28,6 +28,8 @@ def install_for_tests(session: nox.Session, *pins: str) -> None:
     session.install("-e", EVERYTHING, *pins, *group("test"))
     # It asks for an older redis than Celery allows, and works on the newer one.
     session.install("--no-deps", "arq")
+    # Hundreds of tests start a process, and with this set each would compile its imports anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
 def path_with(session: nox.Session, package: str) -> str:
