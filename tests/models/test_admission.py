@@ -54,6 +54,18 @@ async def test_a_batch_on_a_server_that_refuses_all_ends_within_its_retries(serv
     assert (len(set(map(id, errors))), len(server.requests)) == (20, 60)
 
 
+async def test_in_an_outage_a_call_does_not_wait_out_the_refusals_of_all_before_it():
+    gate = Gate()
+
+    async def attempt():
+        raise Failure.of_response(503, {"retry-after": "1.01"}, b"")
+
+    calls = asyncio.gather(
+        *(gate.send(attempt, 1, None) for _ in range(200)), return_exceptions=True
+    )
+    assert {failure.attempts for failure in await asyncio.wait_for(calls, 30)} == {2}
+
+
 async def test_a_call_outwaits_a_slow_one_that_fills_the_server(server):
     server.play(crowd := Crowd(1, seconds=1.2))
     model = server.model(max_retries=1)

@@ -1,6 +1,7 @@
 """Replies that are cut off, stall, or think aloud, in every format."""
 
 import asyncio
+import json
 from itertools import repeat
 
 import pytest
@@ -10,11 +11,20 @@ from pydantic import BaseModel
 
 from ringfence import Agent, Conversation
 from ringfence.errors import ModelError
-from ringfence.models import FallbackModel, Message, ModelRequest, ModelSettings, Price
+from ringfence.models import (
+    FallbackModel,
+    Image,
+    Message,
+    ModelRequest,
+    ModelSettings,
+    OpenAIModel,
+    Price,
+    ToolCall,
+)
 from ringfence.models.formats.chat_reply import ChatReader
 from ringfence.models.formats.thought import InlineThought
 from ringfence.models.formats.turn import Turn as Asked
-from tests.models.asking import PROMPT, Watcher, add, ask
+from tests.models.asking import PROMPT, Watcher, add, ask, written
 from tests.models.server import Raw, Turn, chunk, error, framed, sse
 from tests.models.test_sse import cut, quick
 
@@ -111,6 +121,12 @@ async def test_a_slow_reply_that_makes_progress_is_not_idle(server):
         (error(500, "the request exceeds the available context size"), "too_long"),
         (error(400, "Your prompt was flagged as violating our policy"), "refused"),
         (error(400, "Could not process image"), "refused"),
+        (error(400, "failed_to_download_image"), "refused"),
+        (error(400, "The prompt (length 9) is longer than the maximum model length"), "too_long"),
+        (error(400, "The initial prompt is greater than the context length"), "too_long"),
+        (error(400, "Your request exceeded model token limit: 8192"), "too_long"),
+        (error(500, "Context size has been exceeded."), "too_long"),
+        (error(500, "context deadline exceeded"), "model_unavailable"),
     ],
 )
 async def test_a_failure_has_its_code(server, fault, code):
@@ -126,6 +142,45 @@ async def test_one_refused_prompt_does_not_spoil_a_conversation(server):
     with pytest.raises(ModelError):
         await agent.run("huge", conversation=chat)
     assert (await agent.run("small", conversation=chat)).output == "ok"
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, "messages[3]: unknown variant `image_url`, expected `text`"),
+        error(400, "Qwen/Qwen3-8B is not a multimodal model"),
+        error(404, "No endpoints found that support image input"),
+        error(500, "image input is not supported"),
+    ],
+)
+async def test_a_model_that_cannot_see_gets_a_note_for_a_picture(server, any_wire, refusal):
+    server.play(lambda request: refusal if b"R0lGODlh" in request.body else Turn("ok"))
+    model, picture = server.model(any_wire), Image.load(b"GIF89a")
+    call = Message("assistant", "", (ToolCall("look", {}, "call_0"),))
+    await ask(model, PROMPT, call, Message("tool", "", tool_call_id="call_0", images=(picture,)))
+    assert b"cannot read it: a picture" in server.requests[1].body
+    with pytest.raises(ModelError, match="cannot read a picture") as caught:
+        await ask(model, Message("user", "See", images=(picture,)))
+    assert (caught.value.code, len(server.requests)) == ("refused", 3)
+
+
+@pytest.mark.parametrize("name", ["gpt-prod", "gpt-4o-healthcare"])
+def test_an_azure_deployment_is_not_taken_for_a_newer_model(name):
+    url = f"https://x.openai.azure.com/openai/deployments/{name}"
+    model = OpenAIModel(name, base_url=url, api_key="k", settings=ModelSettings(temperature=0))
+    post = written(model)
+    assert (post.url, json.loads(post.body)["temperature"]) == (f"{url}/chat/completions", 0)
+
+
+async def test_mistral_on_azure_gets_the_fields_that_it_asks_for(server):
+    order = error(400, "Unexpected role 'user' after role 'tool'")
+    server.play(error(422, "max_completion_tokens: Extra inputs are not permitted"), order, Turn())
+    model = server.model(settings=ModelSettings(max_tokens=9))
+    model._set_vendor("azure")
+    call = Message("assistant", "", (ToolCall("look", {}, "call_0"),))
+    await ask(model, PROMPT, call, Message("tool", "1", tool_call_id="call_0"), PROMPT)
+    body = server.requests[2].json
+    assert (body["max_tokens"], body["messages"][3]["role"]) == (9, "assistant")
 
 
 class Number(BaseModel):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from typing import Literal
 
 import ollama
@@ -14,6 +15,7 @@ from tests.models.asking import PROMPT, add, ask
 from tests.models.server import Raw, Turn, chunk, error, sse
 from tests.models.test_wire import STREAMS, our_reading
 
+USER = partial(Message, "user")
 LONG = Message("user", "A line of the file.\n" * 1150)
 
 
@@ -57,6 +59,29 @@ async def test_a_prompt_that_chat_completions_cut_is_refused(server):
         server.model("ollama", base_url=f"{server.url}/v1", context=8192)
 
 
+@pytest.mark.parametrize(
+    ("pages", "read", "cut"),
+    [
+        (["Word after word. " * 1400], 2050, True),  # Today's server keeps half the context.
+        (["Word after word. " * 700] * 2, 3200, True),  # It dropped the first message.
+        (["Word after word. " * 1400, "Go on"], 40, True),
+        (["很长的文件" * 2000], 2050, True),
+        (["Word after word. " * 700] * 2, 5600, False),
+        (["=" * 40000], 700, False),
+        (["Word after word. " * 1400], 30, False),  # Not a count that any cut could leave.
+    ],
+)
+async def test_a_cut_shows_in_the_count_of_tokens(server, pages, read, cut):
+    usage = {"prompt_tokens": read, "completion_tokens": 1}
+    server.play(Raw(sse([chunk({"content": "ok"}, "stop") | {"usage": usage}])))
+    asked = ask(server.model("ollama", base_url=f"{server.url}/v1"), *map(USER, pages))
+    if cut:
+        with pytest.raises(ModelError, match="cut the prompt"):
+            await asked
+    else:
+        assert (await asked).message.content == "ok"
+
+
 async def test_a_host_without_the_api_keeps_chat_but_a_missing_model_is_an_error(server):
     server.play(error(404, "model 'm' not found"), Raw(b"404 page not found", 404), Turn("ok"))
     model = server.model("ollama")
@@ -74,6 +99,8 @@ async def test_a_host_without_the_api_keeps_chat_but_a_missing_model_is_an_error
             {"top_p": 0.5, "stop": "x", "max_tokens": 3, "options": {"top_k": 1}},
             {"options": {"top_p": 0.5, "stop": ["x"], "num_predict": 3, "top_k": 1}},
         ),
+        ({"reasoning_effort": "minimal"}, {"think": "low"}),
+        ({"reasoning_effort": "xhigh"}, {"think": "max"}),
         ({"reasoning_effort": "none"}, {"think": False}),
         ({"reasoning": {"effort": "low"}, "keep_alive": 5}, {"think": "low", "keep_alive": 5}),
         ({"response_format": {"type": "json_object"}}, {"format": "json"}),

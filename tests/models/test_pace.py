@@ -8,7 +8,7 @@ from itertools import count
 
 import pytest
 
-from ringfence.models.pace import MEMORY, Pace
+from ringfence.models.pace import MEMORY, OUTAGE, Pace
 
 
 def bucket(rate, burst):
@@ -105,6 +105,15 @@ def test_a_server_that_is_down_holds_nobody_up():
     for now in range(20):
         refuse(pace, now)
     assert pace.delay(20) <= 0
+
+
+@pytest.mark.parametrize(("memory", "freed"), [(OUTAGE, True), (MEMORY, False)])
+def test_an_outage_frees_those_who_waited_but_a_spent_minute_does_not(memory, freed):
+    pace, now = Pace(), OUTAGE + 1
+    pace.accepted(start := pace.start(0), 0)
+    pace.end(start)
+    pace.refused(pace.start(now), now, 20, memory)
+    assert (pace.delay(now, since=now - 1) <= 0, pace.delay(now, since=now)) == (freed, 20)
 
 
 def test_a_long_retry_after_holds_everyone():

@@ -25,21 +25,29 @@ NOTES = {
     "garden.md": "# Garden\n\nPlant the beans on Monday.".encode("utf-16"),
     "trip.md": "# Trip\r\n\r\nOur train leaves on Monday.\r\nPack light.\r\n".encode("utf-8-sig"),
 }
+# One page of the editor, and about 4,700 tokens.
+ROWS = "".join(f"Row {number} of the list is fine.\n" for number in range(390))
+LONG = f"# List\n\n{ROWS}\nThe review is on Monday.\n".encode()
+
+
+def replace_monday(name, host, folder, *files):
+    args = ["run", "Replace Monday with Friday", *files, "--model", f"ollama:{name}"]
+    done = subprocess.run(
+        [*COMMAND, *args, "--write", "--json"],
+        cwd=folder,
+        env=os.environ | {"OLLAMA_HOST": host},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    print(done.stdout)
+    return done
 
 
 def test_four_files_at_once_each_get_their_own_edit(real_model, tmp_path):
     name, host = real_model
     for file, data in NOTES.items():
         (tmp_path / file).write_bytes(data)
-    args = ["run", "Replace Monday with Friday", *NOTES, "--model", f"ollama:{name}"]
-    done = subprocess.run(
-        [*COMMAND, *args, "--write", "--json"],
-        cwd=tmp_path,
-        env=os.environ | {"OLLAMA_HOST": host},
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    print(done.stdout)
+    done = replace_monday(name, host, tmp_path, *NOTES)
     # The files are the judge, since a small model may claim an edit that it did not make.
     for entry in json.loads(done.stdout)["files"]:
         old, new = (word.encode(entry["encoding"]) for word in ("Monday", "Friday"))
@@ -51,17 +59,26 @@ def address(host):
     return f"{host if '://' in host else f'http://{host}'}".rstrip("/")
 
 
-async def test_a_file_longer_than_the_default_context_is_read_whole_or_refused(real_model):
+def test_a_file_longer_than_the_default_context_is_edited_and_never_cut(real_model, tmp_path):
+    (tmp_path / "list.md").write_bytes(LONG)
+    done = replace_monday(*real_model, tmp_path, "list.md")
+    [entry] = json.loads(done.stdout)["files"]
+    saved = (tmp_path / "list.md").read_bytes()
+    if done.returncode:  # A small model may lose its way, which must be said and cost nothing.
+        assert saved == LONG
+    else:
+        assert saved == LONG.replace(b"Monday", b"Friday")
+    assert entry["usage"]["input_tokens"] > 4096 * entry["usage"]["turns"] > 0
+
+
+async def test_a_prompt_that_cannot_fit_is_refused(real_model):
     name, host = real_model
-    rows = "".join(f"Row {number} of the list is fine.\n" for number in range(450))
-    prompt = ["Name the first row's number.", File.load(rows.encode(), "list.md")]
+    prompt = ["Name the first row's number.", File.load(LONG, "list.md")]
     options = {"base_url": address(host), "settings": ModelSettings(max_tokens=1)}
     async with OllamaModel(name, context=4096, **options) as model:
         with pytest.raises(ModelError, match="context") as caught:
             await Agent(model=model).run(prompt)
     assert caught.value.result.problem.code == "too_long"
-    async with OllamaModel(name, idle_timeout=1500, **options) as model:
-        assert (await Agent(model=model).run(prompt)).usage.input_tokens > 4096
 
 
 @pytest.mark.parametrize("wire", WIRES)

@@ -17,7 +17,7 @@ from ringfence._runtime.gate import FairGate
 from ringfence._runtime.loops import call_in, wake
 from ringfence.context.inner import get_current
 from ringfence.models.failures import Failure
-from ringfence.models.pace import Pace, Start
+from ringfence.models.pace import MEMORY, OUTAGE, Pace, Start
 
 T = TypeVar("T")
 MAX_GATES = 1024
@@ -117,8 +117,9 @@ class Gate:
                 return value
             except Failure as failure:
                 if failure.throttled:
+                    after, memory = failure.after, MEMORY if failure.status == 429 else OUTAGE
                     with self._lock:
-                        failure.crowded = pace.refused(start, time.monotonic(), failure.after)
+                        failure.crowded = pace.refused(start, time.monotonic(), after, memory)
                 raise
             finally:
                 with self._lock:
@@ -130,12 +131,13 @@ class Gate:
                 slots.leave(slot)
 
     async def _turn(self) -> Start:
+        since = time.monotonic()
         place = await self._line.enter(_owner())
         try:
             while True:
                 with self._lock:
                     now = time.monotonic()
-                    if (delay := self._pace.delay(now)) <= 0:
+                    if (delay := self._pace.delay(now, since)) <= 0:
                         return self._pace.start(now)
                     self._watchers.add(watcher := asyncio.get_running_loop().create_future())
                 try:

@@ -42,6 +42,10 @@ _STATUSES = MappingProxyType(
     }
 )
 _SHORTEN = "Send less, start a new conversation, or give the agent a memory= that trims it."
+NO_PICTURES = (
+    r"unknown variant .image_url|image_url is only supported|supports? (image|multimodal|vision)"
+    r"|image input is not supported|not a multimodal model|required for image input"
+)
 # What an error's text tells, whatever its status: its code, the words, and the fix.
 _CAUSES = (
     (
@@ -53,15 +57,18 @@ _CAUSES = (
     (
         "too_long",
         r"context_length_exceeded|(prompt|input) is too long|request too large|maximum context len"
-        r"|(exceed|longer than).{0,40}context (length|window|size|limit)|reduce the length of the m"
-        r"|input token count.{0,40}exceeds|maximum prompt length|string_above_max_length",
+        r"|(exceed|(longer|greater) than).{0,40}(context (len|window|size|limit)|model len)"
+        r"|context (length|window|size).{0,10} exceed|reduce the length of the m|prompt too long"
+        r"|input token count.{0,40}exceeds|maximum prompt length|string_above_max_length"
+        r"|exceeded model token limit|range of input length|max_new_tokens. must be <=",
         _SHORTEN,
     ),
     (
         "refused",
         r"content_filter|content.policy|content filtering|invalid_prompt|policy_violation"
         r"|bio_policy|was flagged|(invalid|unsupported)[_ ](base64.)?image|image_(parse|too|file)"
-        r"|could not process (image|pdf)|pdf specified was not valid",
+        r"|could not process (image|pdf)|pdf specified was not valid|failed_to_download_image"
+        rf"|{NO_PICTURES}",
         "Change the request, or use another model.",
     ),
 )

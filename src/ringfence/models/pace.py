@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 
 MEMORY = 65.0  # Seconds for which an answer counts. Vendors' limits are by the minute.
+OUTAGE = 15.0  # The same after a 503 or 529, which no new minute will end.
 # The factors were chosen on the simulated servers of tests/models/test_pace.py.
 _LEAST_GAP, _LONGEST_PAUSE = 0.005, 4.0
 _FIRST_PROBE, _LONGEST_PROBE = 0.02, 8.0
@@ -33,10 +34,13 @@ class Pace:
         self._flying: dict[Start, None] = {}
         self._gap = self._pause = self._probe = 0.0
         self._next = self._next_probe = self._slowed = self._narrowed = self._refused = -inf
+        self._down = -inf
         self._proven = self._streak = self._fruitless = 0
 
-    def delay(self, now: float) -> float:
-        """Seconds until a call may start, unless one ends first."""
+    def delay(self, now: float, since: float = inf) -> float:
+        """Seconds until a call that has waited `since` may start, unless one ends first."""
+        if since < self._down:  # One by one, each would wait out the refusals of all the others.
+            return 0.0
         full = len(self._flying) >= self.width
         return (max(self._next, self._next_probe) if full else self._next) - now
 
@@ -66,10 +70,11 @@ class Pace:
         """Speed up: slowly just after a refusal, when the limit is near, and then ever faster."""
         self._proven = max(self._proven, start.level)
         self.answered, self._pause, self._fruitless = now, 0.0, 0
+        self._down = -inf
         self._streak += 1
         self._gap *= max(0.5, 1 - self._streak * 0.004)
 
-    def refused(self, start: Start, now: float, after: float) -> bool:
+    def refused(self, start: Start, now: float, after: float, memory: float = MEMORY) -> bool:
         """Slow down. True if the server is plainly at work on an earlier call."""
         self._refused, others = now, len(self._flying) - 1
         if others and start.level > self._proven:
@@ -79,15 +84,19 @@ class Pace:
                 self._probe = min(max(self._probe * 2, _FIRST_PROBE), _LONGEST_PROBE)
                 self._next_probe = now + self._probe
         elif start.time >= self._slowed:
-            self._slow(now)
+            # With none under way, silence is not the sign of a slow answer.
+            down = now - self.answered > (MEMORY if others else memory)
+            self._slow(now, down)
+            if down and not others:
+                self._down = now
             if after > 1:  # A 1 is the least that the header can say, and may mean far less.
                 self.hold(now + after)
         return start.time - next(iter(self._flying)).time > max(2 * (now - start.time), 0.1)
 
-    def _slow(self, now: float) -> None:
+    def _slow(self, now: float, down: bool) -> None:
         self._slowed, self._streak = now, 0
         self._fruitless += 1
-        if now - self.answered > MEMORY:  # It is down, and each call should soon find that out.
+        if down:  # Each call should soon find that out.
             self._gap = 0.0
             return
         if self._fruitless <= 3:

@@ -32,7 +32,7 @@ def write(turn: Turn) -> Json:
     elif choice not in (None, "auto", "none", "required"):
         choice = {"type": "function", "function": {"name": choice}}
     # OpenAI's reasoning models refuse the old name, and Ollama ignores the new one.
-    newer = turn.on_openai or "completion_tokens" in quirks
+    newer = (turn.on_openai and "older_tokens" not in quirks) or "completion_tokens" in quirks
     fields = {
         "model": turn.model,
         "stream": True,
@@ -109,7 +109,7 @@ def _reasoning(turn: Turn) -> Json:
 def reads(turn: Turn, part: Image | File) -> bool:
     """Whether this format can carry the part to this server."""
     if isinstance(part, Image):
-        return True
+        return turn.sees
     if turn.vendor in ("ollama", "deepseek", "azure") or not is_pdf(part):
         return False
     return part.url.startswith("data:") or turn.vendor in ("mistral", "openrouter")

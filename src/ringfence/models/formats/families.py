@@ -44,11 +44,15 @@ def gpt(name: str) -> Gpt | None:
     if not (found := _GPT.match(name)):
         return None
     version = (int(found[1] or 5), int(found[2] or 0))
+    # On Azure a name is the user's own choice, such as `gpt-prod` or `gpt-4o-healthcare`.
+    only = version >= (5, 0) and bool(_RESPONSES_ONLY.search(name))
+    if found[0] == "gpt-" and not only:
+        return None
     usual = ("low", "medium", "high")
     always = "astra" in name or ("-sol" in name and version > (6, 0))
     always = always or ("codex" in name and version < (5, 2))
     efforts: tuple[str, ...]
-    if version < (5, 0) or "-chat" in name or "search-" in name or "audio" in name:
+    if version < (5, 0) or "-chat" in name or "-search-" in name or "audio" in name:
         efforts = ()
     elif "-pro" in name and found[1]:
         efforts = usual[2:] if version == (5, 0) else usual[1:]
@@ -57,7 +61,7 @@ def gpt(name: str) -> Gpt | None:
     else:
         efforts = ("minimal" if version == (5, 0) else "none", *usual)
     thinks = bool(efforts) and ("none" not in efforts or version >= (5, 5))
-    return Gpt(version, efforts, thinks, bool(_RESPONSES_ONLY.search(name)))
+    return Gpt(version, efforts, thinks, only)
 
 
 class Claude(NamedTuple):

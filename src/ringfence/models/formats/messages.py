@@ -120,7 +120,9 @@ def _blocks(turn: Turn, message: Message) -> list[Json]:
         return _reply(turn, message)
     mixed = message.images or message.files
     if mixed:
-        found = parts(message, turn.request, lambda part: isinstance(part, Image) or is_pdf(part))
+        found = parts(
+            message, turn.request, lambda p: turn.sees if isinstance(p, Image) else is_pdf(p)
+        )
         if not message.order:  # Anthropic advises pictures first, where the user has not said.
             found.sort(key=lambda part: isinstance(part, str))
         blocks = [block for part in found for block in _part(part)]

@@ -31,6 +31,7 @@ def write(turn: Turn, context: int | None) -> Json:
     match extra.pop("reasoning", None):
         case {"effort": level}:
             think = level
+    think = {"minimal": "low", "xhigh": "max", "ultra": "max"}.get(str(think), think or None)
     if think and (think == "none" or "think_flag" in turn.quirks):
         think = think != "none"
     form: Any = chat.output_schema(turn)
@@ -82,7 +83,9 @@ def _messages(turn: Turn) -> list[Json]:
 def _parts(turn: Turn, message: Message) -> list[Any]:
     if not (message.images or message.files):
         return [message.content]
-    return parts(message, turn.request, lambda p: isinstance(p, Image) and p.url[:5] == "data:")
+    return parts(
+        message, turn.request, lambda p: turn.sees and isinstance(p, Image) and p.url[:5] == "data:"
+    )
 
 
 def _add(message: Json, part: str | Image) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ringfence.models.failures import Failure
+from ringfence.models.failures import NO_PICTURES, Failure
 
 # A quirk, and the words with which a server asks for it. The first that changes the request wins.
 _SIGNS = (
@@ -12,10 +12,12 @@ _SIGNS = (
     ("signature", r"thought.signature"),
     ("reasoning_field", r"reasoning_content.*(passed back|missing)|missing.*reasoning_content"),
     ("short_ids", r"tool.call.id.*(length of 9|length 9|9 char)"),
+    ("reply_after_tools", r"unexpected role .user. after role .tool"),
     ("drop_block", r"bound to a different conversation"),
     ("no_past_thought", r"different conversation|block_binding|invalid .?signature|encrypted.c"),
     ("no_stream_options", r"stream_options"),
     ("completion_tokens", r"use .?max_completion_tokens"),
+    ("older_tokens", r"^(?=.*max_completion_tokens).*(extra.(forbid|inputs)|unrecognized)"),
     ("no_summary", r"reasoning.summar"),
     ("no_schema", r"response_format|json_schema|text\.format|output_config\.format|grammar|schema"),
     ("no_temperature", r"temperature.*(support|deprecated)|(support|deprecated).*temperature"),
@@ -24,7 +26,7 @@ _SIGNS = (
     ("no_reasoning", r"reasoning.effort|does not support thinking"),
 )
 # These are about one conversation, and say nothing of the next request.
-PASSING = frozenset({"no_past_thought", "more_context", "most_context"})
+PASSING = frozenset({"no_past_thought", "no_pictures", "more_context", "most_context"})
 _MISTRAL = re.compile(r"\b(mi[sx]tral|magistral|ministral|codestral|devstral|pixtral|voxtral)")
 
 
@@ -46,9 +48,11 @@ def taught(failure: Failure) -> list[str]:
     """The quirks that might get a refused request through."""
     if failure.code == "too_long":
         return ["more_context", "most_context"]
-    if failure.status not in (400, 404, 405, 422, 501) or failure.code == "refused":
-        return []
     said = str(failure.said)[:2000].lower()
+    if failure.code == "refused":
+        return ["no_pictures"] if failure.status and re.search(NO_PICTURES, said) else []
+    if failure.status not in (400, 404, 405, 422, 501):
+        return []
     quirks = [quirk for quirk, sign in _SIGNS if re.search(sign, said)]
     no_route = failure.status in (404, 405, 501) and "model" not in said
     return [*quirks, "chat"] if no_route else quirks

@@ -12,7 +12,7 @@ from ringfence.models.failures import Failure
 from ringfence.models.formats import text_calls
 from ringfence.models.formats.frames import EventParser, LineParser
 from ringfence.models.formats.thought import InlineThought
-from ringfence.models.formats.turn import Tokens, Turn, prompt_tokens, text_tokens
+from ringfence.models.formats.turn import Tokens, Turn, prompt_tokens, text_tokens, was_cut
 from ringfence.models.formats.wire import mend
 
 
@@ -62,12 +62,10 @@ class Reader(ABC):
         """The whole reply."""
         if not self._inline.over:
             self._say("", last=True)
-        # Ollama's other APIs cut a prompt to the context, a power of two, and do not say so.
         read = self.tokens.input
-        full = self.turn.vendor == "ollama" and read >= 2048 and read.bit_count() == 1
-        if full and prompt_tokens(self.turn.request) > read * 1.1:
+        if self.turn.vendor == "ollama" != self.name and was_cut(self.turn.request, read):
             fix = "Use ollama:NAME with no /v1 in OLLAMA_HOST, or raise OLLAMA_CONTEXT_LENGTH."
-            raise Failure(f"cut the prompt to its context length of {read}", fix, code="too_long")
+            raise Failure(f"cut the prompt to {read} tokens", fix, code="too_long")
         return self._message()
 
     def so_far(self) -> Message:

@@ -58,7 +58,7 @@ def _items(turn: Turn, message: Message) -> list[Json]:
         return _reply(turn, message)
     content: str | list[Json] = message.content
     if message.images or message.files:
-        found = parts(message, turn.request, lambda p: isinstance(p, Image) or _reads(turn, p))
+        found = parts(message, turn.request, lambda part: _reads(turn, part))
         content = [*map(_part, found)]
     if message.role == "user":
         return [{"role": "user", "content": content}]
@@ -66,8 +66,10 @@ def _items(turn: Turn, message: Message) -> list[Json]:
     return [{"type": "function_call_output", "call_id": ref, "output": content}]
 
 
-def _reads(turn: Turn, file: File) -> bool:
-    return turn.vendor != "ollama" and file.media_type != "application/octet-stream"
+def _reads(turn: Turn, part: Image | File) -> bool:
+    if isinstance(part, Image):
+        return turn.sees
+    return turn.vendor != "ollama" and part.media_type != "application/octet-stream"
 
 
 def _part(part: str | Image | File) -> Json:

@@ -10,6 +10,7 @@ from ringfence._messages import ModelRequest, ModelSettings
 from ringfence.models.formats.wire import dump
 
 _PICTURE_TOKENS = 1000
+_LEAST_CONTEXT = 2048
 
 
 class Turn(NamedTuple):
@@ -41,6 +42,11 @@ class Turn(NamedTuple):
     def on_openai(self) -> bool:
         return self.vendor in ("openai", "azure")
 
+    @property
+    def sees(self) -> bool:
+        """Whether the model takes pictures, for all that is known."""
+        return "no_pictures" not in self.quirks
+
 
 @dataclass(slots=True)
 class Tokens:
@@ -65,6 +71,23 @@ class Tokens:
 def text_tokens(text: str) -> int:
     """A guess: four bytes to a token."""
     return (len(text if text.isascii() else text.encode(errors="replace")) + 3) // 4
+
+
+def was_cut(request: ModelRequest, read: int) -> bool:
+    """Whether Ollama, whose other APIs never say so, has `read` only part of this prompt."""
+    if read >= _LEAST_CONTEXT and read.bit_count() == 1:  # Older versions cut to the context.
+        return prompt_tokens(request) > read * 1.1
+    # It also drops the oldest messages, or the middle of the last. But it never reads fewer than
+    # `kept`, so a smaller number is no count of the prompt.
+    first, *rest = map(_fewest, (request.instructions, *(m.content for m in request.messages)))
+    kept = min(first + sum(rest[-1:]) + 15 * len(request.tools), _LEAST_CONTEXT // 2)
+    return 0 < kept <= read < first + sum(rest) and prompt_tokens(request) > _LEAST_CONTEXT
+
+
+def _fewest(text: str) -> int:
+    """The fewest tokens that text can take: about one for a word, where it has spaces."""
+    size = len(text.encode(errors="replace"))
+    return min(max(len(text.split()) * 9 // 10, (size - len(text)) // 8), size // 5)
 
 
 def prompt_tokens(request: ModelRequest) -> int:

@@ -108,7 +108,7 @@ def parts(
             what = f"a file of type {part.media_type}" if isinstance(part, File) else "a picture"
             what += "" if part.url.startswith("data:") else " given by its address"
             if message is request.messages[-1] and message.role == "user":
-                fix = "Send it as text or as an embedded picture, or use another model."
+                fix = "Send it in another form, such as text, or use another model."
                 raise Failure(f"cannot read {what}", fix, code="refused")
             part = f"[Left out, since this model cannot read it: {what}.]"
         found.append(part)
