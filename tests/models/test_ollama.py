@@ -11,8 +11,8 @@ from ringfence._messages import compose
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import Image, Message, ModelSettings
 from tests.models import vendors
-from tests.models.asking import PROMPT, add, ask
-from tests.models.server import Raw, Turn, chunk, error, sse
+from tests.models.asking import PROMPT, Watcher, add, ask
+from tests.models.server import Raw, Turn, chunk, error, framed, sse
 from tests.models.test_wire import STREAMS, our_reading
 
 USER = partial(Message, "user")
@@ -45,6 +45,34 @@ async def test_what_cannot_fit_is_refused_and_leaves_no_trace(server, options, t
         await ask(model, LONG)
     await ask(model)
     assert (caught.value.code, contexts(server)[tried:]) == ("too_long", [options.get("context")])
+
+
+def needing(tokens):
+    """A step whose reply takes so many tokens, or else fills the context."""
+
+    def step(request):
+        room = request.json["options"].get("num_ctx", 4096) - 30
+        *lines, last = Turn("words", cut=tokens > room).events("ollama")
+        return Raw(framed("ollama", [*lines, last | {"eval_count": min(tokens, room)}]))
+
+    return step
+
+
+async def test_a_reply_that_fills_the_context_gets_more_within_bounds(server):
+    server.play(needing(6000))
+    reply = await ask(model := server.model("ollama"))
+    assert (reply.truncated, reply.output_tokens) == (False, 4066 + 6000)
+    assert contexts(server) == [None, 8192]
+    server.play(needing(10**6))
+    assert [(await ask(model)).truncated for _ in "ab"] == [True, True]
+    assert contexts(server) == [8192, 16384, 16384]
+
+
+async def test_a_full_reply_that_was_shown_stands_and_the_next_has_room(server):
+    server.play(needing(6000))
+    model, watcher = server.model("ollama"), Watcher()
+    assert [(await ask(model, emit=watcher)).truncated for _ in "ab"] == [True, False]
+    assert (watcher.shown(), contexts(server)) == ("words" * 2, [None, 8192])
 
 
 async def test_a_prompt_that_chat_completions_cut_is_refused(server):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from ringfence._messages import Message, Model, ModelReply
 from ringfence.models.admission import Gate, Limit
 from ringfence.models.exchange import Exchange, Post
 from ringfence.models.failures import Failure
-from ringfence.models.formats.quirks import taught
+from ringfence.models.formats.quirks import ROOMIER, taught
 from ringfence.models.formats.turn import Tokens, Turn
 from ringfence.models.prices import added, expected
 from ringfence.models.tariff import Tariff
@@ -41,26 +41,34 @@ class Attempts:
         self.spent: ModelReply | None = None
         self._model, self._pools, self._gate, self._tariff = model, pools, gate, tariff
         self._limit, self._idle_timeout = limit, idle_timeout
+        self._post: Post
         self._ticket: object = None
-        self._shown = False
+        self._shown = self._cramped = False
 
     async def run(
         self, write: Callable[[Turn, dict[str, str]], Post], headers: dict[str, str], retries: int
     ) -> ModelReply:
-        self._post = write(self.turn, headers)
+        def learn(quirks: Iterable[str]) -> bool:
+            """Add the first that changes the request. There are few, so the rounds end."""
+            for quirk in quirks:
+                turn = self.turn._replace(quirks=self.turn.quirks | {quirk})
+                if (post := write(turn, headers)) != self._post:
+                    self.turn, self._post = turn, post
+                    return True
+            return False
+
+        self._post, deadline = write(self.turn, headers), self.turn.request.deadline
         before = None if self._limit is None else self._acquire
         while True:
             try:
-                return await self._gate.send(self._try, retries, self.turn.request.deadline, before)
+                reply = await self._gate.send(self._try, retries, deadline, before)
             except Failure as failure:
-                # Each round adds a quirk, and there are few, so this ends.
-                for quirk in () if self._shown else taught(failure):
-                    turn = self.turn._replace(quirks=self.turn.quirks | {quirk})
-                    if (post := write(turn, headers)) != self._post:
-                        self.turn, self._post = turn, post
-                        break
-                else:
+                if self._shown or not learn(taught(failure)):
                     raise
+            else:
+                # What was shown stands, and then the room is for the next turn.
+                if not (self._cramped and learn(ROOMIER)) or self._shown:
+                    return reply
 
     async def _acquire(self) -> None:
         assert self._limit is not None  # noqa: S101
@@ -87,6 +95,7 @@ class Attempts:
             if exchange.begun:  # The limit keeps its estimate, since nothing may be awaited here.
                 self._cut_off(reader.so_far(), reader.guess())
             raise
+        self._shown, self._cramped = exchange.shown, reader.cramped
         tokens = reader.tokens
         counted = tokens.input or tokens.output or tokens.cost is not None
         reply = self._reply(message, tokens if counted else reader.guess(), reader.cut, reader.id)

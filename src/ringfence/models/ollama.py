@@ -85,7 +85,7 @@ class OllamaModel(HttpModel):
         need = prompt * 5 // 4 + (turn.settings.max_tokens or min(max(prompt, 1024), 16384))
         # Each new size reloads the model, so sizes are few, and never go back down.
         size = max(1 << (need - 1).bit_length(), _DEFAULT_CONTEXT)
-        size <<= len(turn.quirks & {"more_context", "most_context"})
+        size <<= 2 if "most_context" in turn.quirks else "more_context" in turn.quirks
         size = max(size, self._grown)
         return size if size > _DEFAULT_CONTEXT else None
 

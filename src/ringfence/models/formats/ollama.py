@@ -15,6 +15,7 @@ from ringfence.models.formats.turn import Tokens, Turn
 from ringfence.models.formats.wire import arguments, count, load, nested, own, parts, payload
 
 Json = dict[str, Any]
+_SMALL_CONTEXTS = (4096, 8192, 16384)
 _OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 
 
@@ -136,6 +137,8 @@ class OllamaReader(Reader):
             self.tokens = Tokens(
                 count(event.get("prompt_eval_count")), count(event.get("eval_count"))
             )
+            used = self.tokens.input + self.tokens.output
+            self.cramped = self.cut and any(abs(used - size) <= 4 for size in _SMALL_CONTEXTS)
 
     def _message(self) -> Message:
         calls = tuple(self.call(name, text, ref, {}) for name, text, ref in self._calls)

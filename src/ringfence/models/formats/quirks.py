@@ -25,8 +25,9 @@ _SIGNS = (
     ("think_flag", r"think value"),
     ("no_reasoning", r"reasoning.effort|does not support thinking"),
 )
+ROOMIER = ("more_context", "most_context")
 # These are about one conversation, and say nothing of the next request.
-PASSING = frozenset({"no_past_thought", "no_pictures", "more_context", "most_context"})
+PASSING = frozenset({"no_past_thought", "no_pictures", *ROOMIER})
 _MISTRAL = re.compile(r"\b(mi[sx]tral|magistral|ministral|codestral|devstral|pixtral|voxtral)")
 
 
@@ -47,7 +48,7 @@ def foretold(vendor: str, model: str) -> frozenset[str]:
 def taught(failure: Failure) -> list[str]:
     """The quirks that might get a refused request through."""
     if failure.code == "too_long":
-        return ["more_context", "most_context"]
+        return [*ROOMIER]
     said = str(failure.said)[:2000].lower()
     if failure.code == "refused":
         return ["no_pictures"] if failure.status and re.search(NO_PICTURES, said) else []

@@ -26,6 +26,7 @@ class Reader(ABC):
         stop: The finish reason, once there is one. Without it the reply is not whole.
         done: The server has said that nothing follows.
         cut: A token limit ended the reply.
+        cramped: That limit was a small context, which a request can enlarge.
         tokens: What the server has counted.
         id: What the server calls the reply.
     """
@@ -39,7 +40,7 @@ class Reader(ABC):
         self.pieces: list[tuple[Kind, str]] = []
         self.progress = 0
         self.stop: str | None = None
-        self.done = self.cut = False
+        self.done = self.cut = self.cramped = False
         self.tokens = Tokens()
         self.id: object = None
         recover = turn.recover and turn.settings.tool_choice != "none"
