@@ -150,6 +150,7 @@ async def test_one_refused_prompt_does_not_spoil_a_conversation(server):
         error(400, "messages[3]: unknown variant `image_url`, expected `text`"),
         error(400, "Qwen/Qwen3-8B is not a multimodal model"),
         error(404, "No endpoints found that support image input"),
+        error(400, "Image input is not enabled for this model"),
         error(500, "image input is not supported"),
     ],
 )

@@ -197,6 +197,22 @@ def test_each_host_is_told_the_level_in_its_own_way(server, host, level, fields)
     assert {k: v for k, v in body.items() if re.match("reason|think", k)} == fields
 
 
+@pytest.mark.parametrize(
+    ("name", "sent"),
+    [
+        ("magistral-medium-latest", "none high high high"),
+        ("mistral-small-latest", "none high high high"),
+        ("mistral-large-latest", "low low medium high"),
+        ("zai-glm-5-3", "low low high high"),
+    ],
+)
+def test_each_of_mistrals_models_gets_a_level_that_it_takes(server, name, sent):
+    model = server.model(name=name, base_url="https://api.mistral.ai/v1")
+    levels = (ModelSettings(reasoning=level) for level in ("none", "low", "medium", "high"))
+    bodies = (json.loads(written(model, settings=settings).body) for settings in levels)
+    assert [body["reasoning_effort"] for body in bodies] == sent.split()
+
+
 async def test_a_run_changes_provider_between_any_two_turns(server, named):
     rules = {"gpt": vendors.openai, "claude": vendors.anthropic, "gemini": vendors.gemini}
     rules |= {"mistral": vendors.mistral, "deepseek": vendors.deepseek, "think": vendors.ollama}
@@ -303,6 +319,12 @@ async def test_geminis_thinking_is_charged(server):
     server.play(Raw(sse([chunk({"content": "a"}, "stop") | {"usage": usage}])))
     reply = await ask(server.model())
     assert (reply.input_tokens, reply.output_tokens) == (10, 1005)
+
+
+async def test_cached_tokens_are_read_in_the_form_of_databricks(server):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "cache_read_input_tokens": 8}
+    server.play(Raw(sse([chunk({"content": "a"}, "stop") | {"usage": usage}])))
+    assert (await ask(server.model())).cached_tokens == 8
 
 
 def test_the_models_that_we_name_are_current():

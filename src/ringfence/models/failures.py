@@ -44,7 +44,7 @@ _STATUSES = MappingProxyType(
 _SHORTEN = "Send less, start a new conversation, or give the agent a memory= that trims it."
 NO_PICTURES = (
     r"unknown variant .image_url|image_url is only supported|supports? (image|multimodal|vision)"
-    r"|image input is not supported|not a multimodal model|required for image input"
+    r"|image input is not (supported|enabled)|not a multimodal model|required for image input"
 )
 # What an error's text tells, whatever its status: its code, the words, and the fix.
 _CAUSES = (

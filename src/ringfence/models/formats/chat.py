@@ -58,7 +58,11 @@ def effort(turn: Turn) -> str | None:
     if family := gpt(name):
         return family.effort(level)
     if turn.vendor == "mistral":
-        return None if name.startswith("magistral") else "none" if level == "none" else "high"
+        if name.startswith("mistral-large"):  # These two always reason.
+            return "low" if level == "none" else level
+        if "glm-" in name:
+            return "low" if level in ("none", "low") else "high"
+        return "none" if level == "none" else "high"
     return "low" if level == "none" and re.match(r"gemini-(?!2\.5-flash)", name) else level
 
 

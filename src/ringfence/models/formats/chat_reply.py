@@ -183,7 +183,7 @@ def tokens_of(usage: dict[str, Any], sent: str, made: str, tier: object) -> Toke
         prompt,
         # Gemini counts its thinking in the total alone.
         max(count(usage.get(f"{made}_tokens")), total - prompt),
-        count(parts.get("cached_tokens")),
+        count(parts.get("cached_tokens") or usage.get("cache_read_input_tokens")),  # Databricks.
         count(parts.get("cache_write_tokens")),
         reasoning=count((usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens")),
         cost=float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
