@@ -16,7 +16,6 @@ from contextvars import ContextVar
 from pathlib import PurePath
 
 import click
-import pytest
 
 import ringfence
 
@@ -61,14 +60,14 @@ def mutable_names(holder, node):
             yield from mutable_names(holder, child)
 
 
-@pytest.mark.parametrize("name", [name for name in MODULES if not name.endswith("__main__")])
-def test_no_module_or_class_holds_mutable_state(name):
-    module = importlib.import_module(name)
-    source = inspect.getsource(module)
+def test_no_module_or_class_holds_mutable_state():
+    found = []
+    for name in (name for name in MODULES if not name.endswith("__main__")):
+        source = inspect.getsource(module := importlib.import_module(name))
+        found += (f"{name}.{each}" for each in mutable_names(module, ast.parse(source)))
+        assert not re.search(r"^\s*global \w", source, re.M), name
     # The one exception is the event loop that each thread keeps for itself.
-    allowed = ["_thread"] if name == "ringfence._runtime.kept" else []
-    assert list(mutable_names(module, ast.parse(source))) == allowed
-    assert not re.search(r"^\s*global \w", source, re.M)
+    assert found == ["ringfence._runtime.kept._thread"]
 
 
 def test_the_check_finds_each_kind():

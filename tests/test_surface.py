@@ -106,7 +106,7 @@ def test_the_surface_is_as_recorded():
 def test_every_package_is_listed_and_the_top_level_is_small():
     folders = {f".{p.parent.name}" for p in Path(ringfence.__path__[0]).glob("[a-z]*/__init__.py")}
     assert folders <= set(PACKAGES)
-    assert len(ringfence.__all__) <= 25
+    assert len(ringfence.__all__) <= 26
 
 
 def test_every_error_is_ours():

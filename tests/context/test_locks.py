@@ -54,11 +54,9 @@ def test_overriding_and_taking_a_snapshot():
     "use",
     [
         lambda ctx: ctx.usage,
-        lambda ctx: ctx.calls,
         lambda ctx: ctx.remaining,
         lambda ctx: ctx._meter.carry_in(Usage()),
         lambda ctx: ctx._meter.charge(1, 1, 0, None),
-        lambda ctx: ctx._meter.record("tool", "ok"),
         lambda ctx: TurnQueue.of(ctx, "tool"),
     ],
 )

@@ -111,7 +111,7 @@ class Heartbeat:
                 if self._held.get(lease.key) is not lease or (lease.leaving and not lease.lost):
                     continue
                 del self._held[lease.key]
-            if lease.lost and not lease.dropped:
+            if lease.lost and not (lease.dropped or self.closing):
                 log.warning("Could not renew the lease of the %s %r in time", *lease.key[1:])
             _lose(lease)
 
