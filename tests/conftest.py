@@ -1,3 +1,4 @@
+import signal
 import tempfile
 
 import pytest
@@ -15,3 +16,9 @@ def _no_real_state_folder():
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RINGFENCE_HOME", home)
         yield
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and passes that on to the processes of the tests.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

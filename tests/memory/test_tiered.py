@@ -150,12 +150,14 @@ def test_a_slow_promotion_cannot_bring_back_an_old_text(store, ada, monkeypatch,
     writer = threading.Thread(target=memory.write, args=(ada, "k", "new"))
 
     def slow_get(*args):
-        monkeypatch.undo()
-        record = store.get(*args)
-        writer.start()
-        writer.join(0.1)
+        record = get(*args)
+        if args[2] == "k":
+            monkeypatch.undo()
+            writer.start()
+            writer.join(0.1)
         return record
 
+    get = store.get
     monkeypatch.setattr(store, "get", slow_get)
     with memory._shelf(ada):
         assert memory.read(ada, "k") == "old"

@@ -427,11 +427,14 @@ def test_a_worker_that_is_given_up_on_cannot_come_back(desk, monkeypatch):
     assert desk.plans.diff(desk.ctx, plan) == ""
 
 
-def test_a_worker_that_cannot_renew_its_lease_stops(desk, pool, caplog):
-    plan = desk.plan(desk.hang, executor=pool, lease=0.1)
+def test_a_worker_that_cannot_renew_its_lease_stops(desk, pool, caplog, monkeypatch):
+    def down(*args, **kwargs):
+        raise StoreError("down")
+
+    plan = desk.plan(desk.hang, executor=pool, lease=0.5)
     desk.plans.execute(desk.ctx, plan)
     assert desk.working.wait(30)
-    desk.store.close()
+    monkeypatch.setattr(in_memory.InMemory, "renew", down)
     assert desk.stopped.wait(30)
     assert "Could not renew" in caplog.text
 

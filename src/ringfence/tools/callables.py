@@ -50,7 +50,10 @@ def check(fn: Any) -> None:
             "object with `async def get_tools(ctx)`."
         )
     outer = next(layer for layer in chain if not isinstance(layer, partial | MethodType))
-    made_by = getattr(getattr(outer, "__code__", None), "co_qualname", "").partition(".")[0]
+    code = getattr(outer, "__code__", None)
+    made_by = code.co_qualname.partition(".")[0] if code else ""
+    if type(outer).__name__ == "_singledispatchmethod_get":  # From 3.14 on it is no function.
+        made_by = "singledispatchmethod"
     if made_by in ("contextmanager", "asynccontextmanager") or made_by.startswith("singledispatch"):
         raise UsageError(f"A function under @{made_by} cannot be a tool. Call it from a plain one.")
     if hasattr(outer, "cache_parameters") and inspect.iscoroutinefunction(outer.__wrapped__):

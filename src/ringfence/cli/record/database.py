@@ -129,7 +129,8 @@ def locked(folder: Path, id: str, *, wait: bool = True) -> Iterator[None]:
 
 
 def _connect(path: Path, timeout: float = WAIT) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout, check_same_thread=False, uri=True)
+    url = f"{path.as_uri()}?mode=rw"
+    return sqlite3.connect(url, timeout=timeout, check_same_thread=False, uri=True)
 
 
 @contextmanager
