@@ -424,8 +424,8 @@ def test_one_command_starts_it_and_a_kill_loses_nothing(visit, tmp_path):
         ada.send("Buy milk")
         ada.page.wait_for_function("() => document.querySelector('.assistant')")
     assert "carry on" not in ada.page.locator(".assistant").inner_text()
+    ada.says("The server is not answering.")
     with started(*command, cwd=tmp_path) as server:
-        ada.says("The server is not answering.")
         ada.page.wait_for_function("() => log.textContent.includes('carry on')")
         assert ada.page.locator("#log p").all_inner_texts() == ["Buy milk", EDITED, ANSWER]
         expect(ada.text).to_have_value(notebook("- Buy milk\n"))

@@ -90,7 +90,9 @@ def test_rq_and_its_timeout(redis_url):
         queue = rq.Queue(uuid.uuid4().hex, connection=client)
         sent = send(recipe("RQ")[-1], queue=queue)
         slow = queue.enqueue(spin, RequestContext().snapshot(), job_timeout=1, failure_ttl=60)
-        worker = [sys.executable, "-m", "rq.cli", "worker", "--burst", "-u", redis_url, queue.name]
+        # Imported first, or on a slow machine the timeout would land in the import.
+        main = "import tests.integrations.scheduled, rq.cli; rq.cli.main()"
+        worker = [sys.executable, "-c", main, "worker", "--burst", "-u", redis_url, queue.name]
         subprocess.run(worker, cwd=ROOT, check=True, timeout=60)
         assert [each.return_value() for each in sent] == EXPECTED
         assert "JobTimeoutException: " in slow.latest_result().exc_string
