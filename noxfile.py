@@ -138,13 +138,23 @@ def free_threaded(session: nox.Session) -> None:
     """The concurrency tests, with no GIL."""
     plugins = [name for name in group("test") if name.startswith("pytest")]
     # psycopg's binary build has no free-threaded wheel, so this one uses the system's libpq.
-    tools = ("httpx", "hypothesis", "jsonschema", "mypy", "psutil", "psycopg", "uvicorn")
+    tools: tuple[str, ...] = (
+        "httpx",
+        "hypothesis",
+        "jsonschema",
+        "mypy",
+        "psutil",
+        "psycopg",
+        "uvicorn",
+    )
+    tools += ("anthropic", "fastapi")
     session.install("-e", ".[a2a]", *plugins, *tools)
     # Fails if a dependency has no free-threaded build, since Python then turns the GIL back on.
     check = "import sys, aiohttp; from ringfence import Agent; assert not sys._is_gil_enabled()"
     session.run("python", "-c", check)
-    parts = "context tools agent store documents memory plans assign a2a/test_facade.py"
-    paths = [f"tests/{part}" for part in parts.split()]
+    parts = "runtime context tools agent store limits documents memory plans assign"
+    durable = (f"durable/test_{name}.py" for name in ("runs", "approval", "worker", "simulation"))
+    paths = [f"tests/{part}" for part in (*parts.split(), *durable, "a2a/test_facade.py")]
     session.env["PYTHON_GIL"] = "0"  # So that no test's own import turns it on.
     session.run("pytest", "-n", WORKERS, *paths, *session.posargs)
 

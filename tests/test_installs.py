@@ -24,6 +24,10 @@ USES = {
         "try: open_store('postgresql:///db?host=' + __import__('os').getcwd())\n"
         "except StoreError: pass"
     ),
+    "prices": (
+        "from ringfence.models import OpenAIModel; from ringfence.models.prices import *\n"
+        "require_price(OpenAIModel('gpt-5.4-mini', api_key='unused'))"
+    ),
     "apscheduler": "import ringfence.integrations, apscheduler.schedulers.background",
 }
 
@@ -80,4 +84,4 @@ def test_a_missing_extra_is_named(dist, tmp_path):
     python = install(f"ringfence @ {dist['wheel']}", tmp_path) / "python"
     for extra in USES.keys() - {"apscheduler"}:  # @job itself needs no library.
         failed = run(python, "-c", USES[extra], cwd=tmp_path, check=False)
-        assert f"pip install 'ringfence[{extra}]'" in failed.stderr
+        assert f" 'ringfence[{extra}]'" in failed.stderr

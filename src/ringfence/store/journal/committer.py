@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import copy
 import threading
+from collections import Counter
+from collections.abc import Hashable
 from contextvars import Context
 from time import monotonic, sleep
 
@@ -16,6 +18,7 @@ from ringfence.store.journal.heartbeat import Heartbeat
 from ringfence.store.waits import impatient, may_pass
 
 IDLE_SECONDS = 0.25
+SHARE = 6  # one owner's jobs in a batch, while other owners are writing too
 CLOSE_SECONDS = 1.0
 
 
@@ -31,6 +34,7 @@ class Committer:
         self._queue = FairQueue[Job]()
         self._busy: set[str] = set()
         self._threads = self._idle = 0
+        self._latest, self._shared_until = "", 0.0  # Who asked last, and until when others count.
         self._finishing = self._closing = False
 
     def submit(self, job: Job) -> None:
@@ -42,6 +46,9 @@ class Committer:
             if job.owner not in self._busy:
                 self._call_thread()
             self._queue.push(job.owner, job)
+            if job.owner != self._latest:
+                self._shared_until = monotonic() + 1 if self._latest else 0.0
+                self._latest = job.owner
 
     def _call_thread(self) -> None:
         if self._idle:
@@ -105,11 +112,13 @@ class Committer:
 
     def _take(self) -> list[Job]:
         jobs: list[Job] = []
-        while (
-            self._queue
-            and len(jobs) < self._backend.batch_size
-            and (turn := self._queue.pop(lambda owner: owner not in self._busy))
+        taken = Counter[Hashable]()
+        # Others wait for a batch to end, so a large one is only for an owner who is alone.
+        share = SHARE if monotonic() < self._shared_until else self._backend.batch_size
+        while len(jobs) < self._backend.batch_size and (
+            turn := self._queue.pop(lambda owner: owner not in self._busy and taken[owner] < share)
         ):
+            taken[turn[0]] += 1
             jobs.append(turn[1])
         return jobs
 
