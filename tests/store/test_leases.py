@@ -11,7 +11,7 @@ import pytest
 from ringfence.errors import ConflictError, StoreError
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Held, Key, journals
-from ringfence.store.journal import backend
+from ringfence.store.journal import backend, committer
 from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads
@@ -120,7 +120,7 @@ async def test_owners_take_turns_in_the_commit_queue(lite):
         jobs += [log.commit_soon(Change(key=KEY, entries=[str(n)])) for n in range(1, 200)]
         jobs.append(log.commit_soon(Change(key=Key("bob", "run", "1"), entries=["1"])))
     assert {job.result() for job in jobs} == {None}
-    assert (batches[1][:3], len(batches)) == (["ada", "bob", "ada"], 5)
+    assert (batches[1][:3], batches[1].count("ada")) == (["ada", "bob", "ada"], committer.SHARE)
     assert log.read_sync(KEY)[1] == [str(n) for n in range(200)]
 
 
