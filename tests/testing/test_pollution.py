@@ -13,7 +13,7 @@ OPTION = "--ringfence-no-pollution"
 STATE = """
 import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
 import queue, threading, types, weakref
-import cachetools, flask, pydantic
+import cachetools, flask, httpx, pydantic, starlette.applications
 
 count, names, table, tags = 0, [], {"a": {"b": [1]}, (1, object()): 2}, {"x"}
 day, ids, raw, text = datetime.date(2020, 1, 1), itertools.count(), bytearray(), io.StringIO()
@@ -22,6 +22,8 @@ user, view = contextvars.ContextVar("user"), types.MappingProxyType({"a": []})
 site, ttl, log = flask.Flask("app"), cachetools.TTLCache(9, 99), logging.getLogger("app")
 weak, plugins, hits, metrics = weakref.WeakSet(), {}, 0, []
 bound = functools.partial(print, [])
+api, client = starlette.applications.Starlette(), httpx.Client(verify=False)
+client.headers.clear()
 
 class Runner:
     runs, total = [], 0
@@ -74,6 +76,8 @@ DIRTY = {
     "state.view['a'].append(1)": "view.mapping['a'][0] was added",
     "state.bound.args[0].append(1)": "bound.args[0][0] was added",
     "state.site.config['TESTING'] = True": "site.config['TESTING'] went from False to True",
+    "state.api.state.user = 'ada'": "api.state._state['user'] was added",
+    "state.client.headers['a'] = 'b'": "client._headers._list[0] was added",
     "state.ttl['a'] = 1": "ttl._Cache__data['a'] was added",
     "state.Runner.runs.append(1)": "Runner.runs[0] was added",
     "state.Runner.__init__ = lambda self: None": "Runner.__init__ was replaced",

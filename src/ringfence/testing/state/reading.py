@@ -24,6 +24,9 @@ Reader: TypeAlias = Callable[[Any], Contents]
 PLAIN = frozenset((str, int, float, bool, bytes, complex, type(None)))
 COLLECTIONS = (dict, list, set, deque)
 _HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, threading.Event)
+# Where a library keeps its user's values in a class of its own: `app.state`, `client.headers`.
+_FOR_USERS = ("state", "headers", "_headers")
+_USERS_TYPES = ("State", "Headers", "CaseInsensitiveDict")
 # Python, test tools and ORMs make these on first use.
 _NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
 
@@ -76,7 +79,8 @@ class Readers:
         if issubclass(cls, _HOLDERS):
             return _public if libraries else read_all
         if libraries:
-            return read_all_collections if "collections.abc" in modules else read_collections
+            holds = "collections.abc" in modules or of_class(cls, "__name__") == "State"
+            return read_all_collections if holds else read_collections
         return None
 
 
@@ -114,7 +118,13 @@ def read_class(cls: type) -> Contents:
 
 def read_collections(item: object) -> Contents:
     """Such as `app.config`. The rest of a library's object is its own business."""
-    return {name: value for name, value in read_all_collections(item).items() if name[:1] != "_"}
+    return {
+        name: value
+        for name, value in attributes(item)
+        if type(name) is str
+        if (name[:1] != "_" and issubclass(type(value), COLLECTIONS))
+        or (name in _FOR_USERS and of_class(type(value), "__name__") in _USERS_TYPES)
+    }
 
 
 def read_all_collections(item: object) -> Contents:
