@@ -1,4 +1,4 @@
-"""What is a finding, and what is not. The cases are in cases.txt and cases_flow.txt."""
+"""What is a finding, and what is not. The cases are in cases*.txt."""
 
 import gc
 import re
@@ -24,6 +24,13 @@ def files_of(case):
 def test_case(tmp_path, title):
     expected = re.findall(r"(?m)^> (.*)", CASES[title])
     assert summary(write(tmp_path, files_of(CASES[title]))) == expected
+
+
+@pytest.mark.parametrize("name", ["choose", "configure", "init", "register", "set_global_doc"])
+@pytest.mark.parametrize(("takes", "severity"), [("document", "high"), ("app", "low")])
+def test_an_uncalled_function_is_judged_by_what_it_is_given(tmp_path, name, takes, severity):
+    source = f"kept = None\ndef {name}({takes}):\n    global kept\n    kept = {takes}"
+    assert summary(write(tmp_path, {"app.py": source})) == [f"{severity} global-rebound app.kept"]
 
 
 def test_a_finding_names_its_writers_and_readers_in_every_file(tmp_path):

@@ -49,6 +49,11 @@ RULES = MappingProxyType(
             "one thread",
             "Keep the value in a RequestVar or a ContextVar.",
         ),
+        "thread-local-not-cleared": Rule(
+            "keeps a caller's value for each thread and never clears it, so the thread's next "
+            "request can read it",
+            "Clear it in a finally block, or keep the value in a RequestVar.",
+        ),
         "check-then-await": Rule(
             "is checked against a limit before an await and counted after it, so concurrent "
             "callers all pass the check",

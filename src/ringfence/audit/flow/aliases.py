@@ -89,8 +89,8 @@ class Aliases:
             return self._named(node)
         if ref and inside:
             return None, ()
-        if ref[:1] == ("app",) and is_request(root):
-            return None if KEY in ref else Shared(self._application(root), ref[1:]), ()
+        if (at := _steps_to_shared(root, ref)) is not None:
+            return None if KEY in ref else Shared(self._application(root, ref[:at]), ref[at:]), ()
         if ref:
             whole = [] if KEY in ref else [Node(root)]
             return None, [*whole, Node(root, (), True)] if ref[0] in ITEMS else whole
@@ -104,6 +104,8 @@ class Aliases:
             return None, [
                 Node(to, () if via == (SUPER,) else via, False, c) for c, to, via in owners
             ]
+        if alias := self._graph.injector(root):
+            return None, [Node(*each, inside) for each in alias.returns]
         passed = () if is_request(root) else self._graph.passed(root)
         surely = [(each, given) for each, given in passed if inside or self._graph.is_sure(each)]
         return None, [Node(*same, inside, each) for each, given in surely for same in given.same]
@@ -112,12 +114,14 @@ class Aliases:
         symbol, rest = self._graph.program.resolve(node.root, node.ref)
         if not symbol or symbol.kind not in ("value", "container", "object"):
             return None, ()
+        if "mutable-default" in symbol.marks and ITEMS.intersection(rest[:1]):
+            return None if node.inside else Shared(symbol, rest), ()
         if is_constant(symbol) or _PER_CONTEXT.intersection(self._graph.program.type_names(symbol)):
             return None, ()
         life = self._lifetimes.of_variable(symbol)
         if life == Life.LONG or (life == Life.LIKELY and (symbol.kind != "value" or rest)):
             keyed = KEY in rest[1:] or (rest[:1] == (KEY,) and not self.is_fixed(symbol))
-            unset = "default" in symbol.marks or "test" in symbol.module.marks
+            unset = "test" in symbol.module.marks or self._is_unused_default(symbol)
             return None if node.inside or keyed or unset else Shared(symbol, rest), ()
         if KEY in rest or "instance" not in symbol.marks:
             return None, ()
@@ -129,6 +133,15 @@ class Aliases:
             return None, ()
         return None, [Node(*same, node.inside) for use in writes for same in use.same]
 
+    def _is_unused_default(self, symbol: Symbol) -> bool:
+        if "default" not in symbol.marks or not symbol.parent:
+            return False
+        calls = self._graph.callers.get(symbol.parent, [])[:50]
+        own = [each for each in symbol.parent.parameters if each.name == symbol.short]
+        if not calls:
+            return symbol.parent.short != "__init__"
+        return all(filling(call, each) for call in calls for each in own)
+
     def _result(self, call: Call, inside: bool) -> tuple[Shared | None, Iterable[Node]]:
         if call.made or not self._graph.is_sure(call):
             return None, ()
@@ -138,7 +151,8 @@ class Aliases:
                 return None, ()
         found: list[Node] = []
         for target in call.targets:
-            if "cached" in target.marks and not call.arguments and not inside:
+            keyed = any(each.inputs for each in call.arguments)
+            if "cached" in target.marks and not keyed and not inside:
                 return Shared(self._cached(target), ()), ()
             found += self._returned(call, target, inside)
         return None, found
@@ -162,10 +176,21 @@ class Aliases:
         made.marks.update(["bounded", "cached"])
         return self._made.setdefault(function, made)
 
-    def _application(self, request: Value) -> Symbol:
-        module = request.scope.module
-        made = module.add(f"{request.name}.app", "object", request.line)
+    def _application(self, root: Value, ref: Ref) -> Symbol:
+        owner = root.scope.module if ref else root.scope
+        made = owner.module.add(".".join((root.name, *ref)), "object", root.line)
+        made.name = ".".join((owner.name, root.name, *ref))
         return self._made.setdefault(made.name, made)
+
+
+def _steps_to_shared(root: Value, ref: Ref) -> int | None:
+    """Where, in what a framework passes in, there starts an object that all requests get."""
+    if ref[:1] == ("app",) and is_request(root):
+        return 1
+    if "lifespan_context" in ref:
+        return ref.index("lifespan_context") + 1
+    bound_task = root.kind == "parameter" and root.name == "self" and "handler" in root.scope.marks
+    return 0 if bound_task and ref[:1] != ("request",) else None
 
 
 def is_constant(symbol: Symbol) -> bool:

@@ -153,8 +153,15 @@ class CallGraph:
 
     def _class_of_value(self, value: Value, depth: int) -> Symbol | None:
         if not isinstance(value, Call):
-            return self._hinted(value.scope, value.hint)
+            alias = self.injector(value)
+            return self._result(alias, depth) if alias else self._hinted(value.scope, value.hint)
         return value.made or (self._result(value.targets[0], depth) if value.targets else None)
+
+    def injector(self, value: Value) -> Symbol | None:
+        """The named `Annotated[..., Depends(...)]` that fills a parameter."""
+        hint = value.hint
+        found = self.program.find(value.scope, hint) if hint and hint[0] else None
+        return found if found and found.kind == "function" else None
 
     def _result(self, function: Symbol, depth: int) -> Symbol | None:
         found = (self.class_of(each, depth - 1) for each in function.returns[:2])

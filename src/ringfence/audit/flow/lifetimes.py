@@ -106,14 +106,13 @@ class Lifetimes:
         names = self._names(cls)
         if any(map(_HOSTED.search, names)):
             return True
+        imports = (each.refs[0] for each in cls.module.members.values() if each.kind == "alias")
+        if "Task" in names[1:] and any("celery" in each for each in imports):
+            return True
         if any(map(_PER_REQUEST.search, names[:2])):
             return False
-        if (
-            (call := cls.members.get("__call__"))
-            and len(call.parameters) == 2
-            and call.parameters[1].name in ("f", "fn", "func", "function", "view")
-        ):
-            return True  # A decorator, which all calls of the function share.
+        if any(map(_decorates, cls.members.values())):
+            return True  # All calls of the decorated function share it.
         for name in ("__call__", "dispatch", "__init__", *_HOOKS):
             if method := cls.members.get(name):
                 takes = {each.name for each in method.parameters}
@@ -184,6 +183,12 @@ class Lifetimes:
         if scope in self._phases.starting and (not callers or scope.short == "main"):
             return Life.LONG
         return Life.UNKNOWN if call.escapes or "factory" in scope.marks else Life.SHORT
+
+
+def _decorates(method: Symbol) -> bool:
+    wraps = method.short == "__call__" or ("factory" in method.marks and method.short[0] != "_")
+    names = [each.name for each in method.parameters[1:]]
+    return wraps and len(names) == 1 and names[0] in ("f", "fn", "func", "function", "view")
 
 
 def _serves(cls: Symbol) -> bool:

@@ -16,6 +16,7 @@ _AMBIENT = frozenset({"request", "g", "current_user", "session", "websocket"})
 _FRAMEWORKS = re.compile(r"flask\w*|quart\w*|bottle|cherrypy")
 _AMBIENT_CALL = re.compile(
     r"get_(http_(headers|request)|access_token|current_(user|request|tenant))"
+    r"|Ask(User|File)Message|chat_input|file_uploader"
 )
 _OF_A_REQUEST = re.compile(r"(?i)user|tenant|request|session|token|auth|header")
 _UNIQUE = frozenset({"uuid1", "uuid4", "token_hex", "token_urlsafe", "randbelow"})
@@ -46,6 +47,12 @@ class Way(NamedTuple):
     distance: int
     caller: Caller  # That of the origin, less the doubt that a long way brings.
     personal: bool
+
+    @property
+    def is_ambient(self) -> bool:
+        """Whether it is read from the current request, and is no function's argument."""
+        kinds = (getattr(node, "kind", "") for node in self.nodes)
+        return self.caller == Caller.REQUEST and {"parameter", "self"}.isdisjoint(kinds)
 
 
 def _way(trail: Trail[_Node, Origin]) -> Way:

@@ -28,7 +28,14 @@ _PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
 IDENTITY = re.compile(
     rf"{_PERSON.pattern}|(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
 )
-# Where nothing calls a function, there is no data to follow, and convention tells who does.
+# What an application is put together from. Whoever passes one of these is not a request.
+_PART = re.compile(
+    r"(?i)(\w+_)?(app|application|server|settings|argv|cls|klass|class|type|f|fn|func|function"
+    r"|factory|hook|plugin|module|blueprint|router|logger)"
+    r"|Callable|Flask|FastAPI|Starlette|\w*Settings"
+)
+# What an uncalled function of such a name builds is taken to last. What it is given is judged as
+# under any other name.
 _HOOK = re.compile(
     r"(?i)(^|_)(\w{0,2}register|config(ure)?|setup|set_up|init(iali[sz]er?)?|(un)?install|startup"
     r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
@@ -45,6 +52,11 @@ def is_request(parameter: Value) -> bool:
     return bool(parameter.hint and _REQUEST_TYPE.fullmatch(parameter.hint[-1]))
 
 
+def _is_data(parameter: Value) -> bool:
+    names = (parameter.name, *parameter.hint[-1:])
+    return parameter.kind == "parameter" and not any(map(_PART.fullmatch, names))
+
+
 def is_metaclass(owner: Symbol | None) -> bool:
     bases = [ref[-1] for ref in owner.refs if ref] if owner and owner.kind == "class" else []
     return any(base == "type" or base.endswith("Meta") for base in bases)
@@ -56,6 +68,7 @@ class Phases:
         self._inner: dict[Symbol, list[Symbol]] = defaultdict(list)
         self._roots: dict[Symbol, Caller] = {}
         self._hooks: set[Symbol] = set()
+        self._builders: list[Symbol] = []
         levels: dict[Caller, list[Symbol]] = defaultdict(list)
         for call in facts.calls:
             if call.name == "RequestVar":
@@ -76,7 +89,7 @@ class Phases:
             self.serving |= dict.fromkeys(self._reach(levels[level], self.serving), level)
         loading = [each for each in graph.made_in if each.kind != "function"]
         self.starting: set[Symbol] = set()
-        self.start([*loading, *(each for each in facts.functions if each in self._hooks)])
+        self.start([*loading, *self._builders])
 
     def start(self, functions: Iterable[Symbol]) -> None:
         """Note that these run at start-up, as does what they call."""
@@ -134,16 +147,18 @@ class Phases:
             return Caller.NONE
         if function.short == "<lambda>" and owner.kind == "function":
             return Caller.NONE
-        named = _HOOK.search(function.short) and function.short not in CONSTRUCTORS
-        if (
-            named
-            or marks & {"start-up", "app-factory", "decorator"}
+        early = (
+            marks & {"start-up", "app-factory", "decorator"}
             or "command" in function.module.marks
             or function.short in _AT_IMPORT
+            or [each.name for each in function.parameters] in (["app"], ["application"], ["bot"])
             or (is_metaclass(owner) and function.short != "__call__")
-        ):
-            self._hooks.add(function)
-            return Caller.NONE
+        )
+        if early or (_HOOK.search(function.short) and function.short not in CONSTRUCTORS):
+            self._builders.append(function)
+            if early or not any(map(_is_data, function.parameters)):
+                self._hooks.add(function)
+                return Caller.NONE
         return Caller.LIKELY if "async" in marks and takes else Caller.UNSEEN
 
     def _handed_on(self, function: Symbol) -> bool:
@@ -174,7 +189,7 @@ class Phases:
             return Caller.LIKELY
         if level and any(map(is_request, function.parameters)):
             return Caller.REQUEST
-        return level
+        return level if level == Caller.REQUEST or _is_data(parameter) else Caller.NONE
 
     def at_import(self, scope: Symbol, also: frozenset[str] = frozenset(), depth: int = 3) -> bool:
         """Whether this code runs only while modules load, or inside the methods named in `also`."""

@@ -52,9 +52,13 @@ def findings(analysis: Analysis) -> Iterator[Finding]:
                 )
     for (symbol, name), some in leaks.items():
         yield _leak(name, some, state_of(symbol), None)
+    handed: dict[Symbol, list[Write]] = defaultdict(list)
+    for store in found:
+        if store.way:
+            handed[store.symbol].append(store.write)
     for symbol in analysis.program.variables():
         if symbol.marks & {"mutable-default", "object-default"}:
-            yield from _default(analysis, state_of(symbol))
+            yield from _default(analysis, state_of(symbol), handed[symbol])
     for function in cached:
         yield from _cached(analysis, function)
     yield from timing.late_counts(analysis)
@@ -157,7 +161,7 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     # One function leaves a request's value for another to collect, under a key that may repeat.
     takers = {use.scope for use in state.drops if use.method == "pop"}
     collected = bool(caller and takers - {use.scope for use in shape.causes if use.op == "grow"})
-    weight = serving + caller + 2 * collected - 6 * ("example" in symbol.module.marks)
+    weight = serving + caller + 4 * collected - 2 - 6 * ("example" in symbol.module.marks)
     return finding(
         shape.rule, severity, symbol.name, symbol, state.writes, state.reads, weight=weight
     )
@@ -170,9 +174,9 @@ def _is_cache(state: State) -> bool:
     )
 
 
-def _default(analysis: Analysis, state: State) -> Iterator[Finding]:
+def _default(analysis: Analysis, state: State, handed: list[Write]) -> Iterator[Finding]:
     symbol = state.symbol
-    writes = [use for use in state.writes if ITEMS.intersection(use.ref)]
+    writes = [use for use in state.writes if ITEMS.intersection(use.ref)] + handed
     if "ContextVar" in analysis.program.type_names(symbol) and (
         writes or "mutable-default" in symbol.marks
     ):
@@ -191,9 +195,7 @@ def _keeps_result(analysis: Analysis, function: Symbol) -> bool:
 def _cached(analysis: Analysis, function: Symbol) -> Iterator[Finding]:
     """A memoized function whose result depends on the current request, and not on an argument."""
     way = analysis.origins.of(function.results)
-    if not way or way.caller < Caller.REQUEST or "test" in function.module.marks:
-        return
-    if not any(getattr(node, "kind", "") in ("parameter", "self") for node in way.nodes):
+    if way and way.is_ambient and "test" not in function.module.marks:
         callers = analysis.graph.callers.get(function, [])
         made = finding(
             "incomplete-key", "high", function.name, function, [way.origin], callers, weight=8

@@ -15,7 +15,7 @@ from ringfence.audit.rules.signs import Signs
 from ringfence.audit.rules.stores import Store
 
 # The keys of these name settings, so every request writes the same ones.
-_SETTINGS = re.compile(r"(?i)(headers|cookies|params|environ|kwargs|options|__dict__)$")
+_SETTINGS = re.compile(r"(?i)(headers|cookies|params|environ|kwargs|options|defaults|__dict__)$")
 _CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat")
 
 
@@ -46,6 +46,8 @@ class Judge:
         elif not way and write.awaited and write.given and is_single(symbol):
             quiet = "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
             caller = Caller.NONE if quiet else min(self._serving(write), Caller.UNSEEN)
+        if "foreign" in symbol.marks and caller < Caller.LIKELY:
+            return None  # Libraries are mostly set up and patched once.
         if not caller or store.life == Life.SHORT:
             return None if store.way or store.life < Life.LIKELY else self._unproved(store)
         state = self._state_of(symbol)
@@ -95,6 +97,7 @@ class Judge:
             caller=caller,
             distance=distance,
             personal=bool((way and way.personal) or IDENTITY.fullmatch(symbol.short.strip("_"))),
+            setting=bool(way and (pooled or not store.ref) and _configures(way, pooled)),
             waits=waits and not lazy,
             reused=bool(later),
             handed=any(use.scope is not write.scope for use in later),
@@ -111,8 +114,10 @@ class Judge:
         elif readers or signs.read:
             severity = signs.of_an_attribute()
         else:  # A subclass or a template may read it.
-            sure = store.life == Life.LONG and any(map(is_request, write.scope.parameters))
-            severity = "medium" if sure and symbol.short[0] != "_" else ""
+            sure = (way and way.is_ambient) or any(map(is_request, write.scope.parameters))
+            severity = (
+                "medium" if sure and store.life == Life.LONG and symbol.short[0] != "_" else ""
+            )
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
         others.sort(key=lambda use: use.scope in passers)
@@ -130,11 +135,13 @@ class Judge:
         readers = self._analysis.readers.of(symbol, ())
         in_key = parameters_in(write.keys)
         missing = parameters_in(write.inputs) - in_key
+        # The value is made from the current request, and the key from arguments alone.
+        ambient = bool(way and way.is_ambient) and in_key.issuperset(write.keys)
         if (
             store.life > Life.UNKNOWN
             and state.is_lazy(write)
             and not any(map(_says_who, in_key))
-            and any(map(_says_who, missing))
+            and (ambient or any(map(_says_who, missing)))
             and any(use.scope is write.scope for use in readers)
         ):
             resolve = self._analysis.program.resolve
@@ -182,10 +189,28 @@ class Judge:
         if holder and "local" in analysis.program.type_names(holder) and store.life > Life.UNKNOWN:
             callers = [call.scope for call in analysis.graph.callers.get(scope, ())]
             in_task = any("async" in each.marks for each in (scope, *callers))
-            if in_task and way and way.caller > Caller.UNSEEN and not store.way:
+            if way and way.caller > Caller.UNSEEN and not store.way:
                 readers = analysis.readers.of(symbol, store.ref)
-                return Leak(store, "high", 2 * way.caller, way, readers, "thread-local-in-task")
+                if in_task:
+                    return Leak(store, "high", 2 * way.caller, way, readers, "thread-local-in-task")
+                if way.distance <= NEAR and KEY not in store.ref and not self._is_cleared(store):
+                    # A request that skips the write gets the value of the thread's last one.
+                    skipped = store.write.conditions or self._state_of(symbol).is_lazy(store.write)
+                    severity, rule = "high" if skipped else "medium", "thread-local-not-cleared"
+                    return Leak(store, severity, 2 * way.caller, way, readers, rule)
         return None
+
+    def _is_cleared(self, store: Store) -> bool:
+        """Whether the value is wiped or put back, directly or by a second call of its setter."""
+        for use in self._state_of(store.symbol).writes:
+            same = use.ref[:1] in (store.ref[:1], ("__dict__",)) or not (use.ref and store.ref)
+            again = use.scope is store.write.scope and use.line != store.write.line
+            if same and (again or use.restores or use.op == "shrink" or not use.inputs):
+                return True
+        calls = self._analysis.graph.callers.get(store.write.scope, [])
+        blank = any(not any(each.inputs for each in call.arguments) for call in calls)
+        takes = any(each.kind == "parameter" for each in store.write.scope.parameters)
+        return (blank and takes) or len({call.scope for call in calls}) < len(calls)
 
 
 def _says_who(parameter: Value) -> bool:
@@ -197,6 +222,14 @@ def _is_a_setting(way: Way) -> bool:
     source = way.nodes[0]
     option = isinstance(source, Value) and source.optional and not way.personal
     return way.distance > NEAR or isinstance(source, Call) or option
+
+
+def _configures(way: Way, pooled: bool) -> bool:
+    source = way.nodes[0]
+    if not isinstance(source, Value) or way.personal:
+        return False
+    names = "callback|listener|handler" if pooled else "config|cfg"
+    return (source.optional and not pooled) or bool(re.search(names, source.name))
 
 
 def _passers(way: Way | None) -> list[Symbol]:

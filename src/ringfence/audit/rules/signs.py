@@ -14,6 +14,7 @@ class Signs:
     caller: Caller
     distance: int  # How far the value came.
     personal: bool  # It identifies someone.
+    setting: bool  # It is an option or a listener, which an unseen caller most likely gives once.
     waits: bool  # The request awaits, and then reads it back.
     reused: bool  # The request reads it back.
     handed: bool  # It does so in another function.
@@ -24,11 +25,11 @@ class Signs:
 
     @property
     def weight(self) -> int:
-        more = 2 * self.caller + self.personal + 2 * self.waits + self.read
+        more = 2 * self.caller + self.personal + 2 * self.waits + self.handed + self.read
         return more - 3 * self.pooled - (self.life < Life.LONG) - (self.distance > NEAR)
 
     def of_a_global(self) -> str:
-        doubtful = self.caller == Caller.UNSEEN and self.distance > NEAR
+        doubtful = self.caller == Caller.UNSEEN and (self.distance > NEAR or self.setting)
         return "medium" if self.communal or doubtful else "high"
 
     def of_an_attribute(self) -> str:
@@ -55,6 +56,7 @@ class Signs:
                 return "high"
             return "medium" if self.reused else "low"
         direct = self.distance <= 1 and (self.personal or caller == Caller.REQUEST)
-        if self.for_users and caller > Caller.UNSEEN and (self.waits or direct):
+        sure = (self.waits or direct) if self.for_users else (self.waits and direct)
+        if sure and caller > Caller.UNSEEN:
             return "high"
         return "medium" if caller > Caller.UNSEEN or self.reused else ""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Handle, Ref, Symbol, Value, Write
 from ringfence.audit.flow import aliases
@@ -12,7 +12,10 @@ from ringfence.audit.flow.lifetimes import Life
 # On an object of another package, such a call keeps its argument for later calls.
 _SETTER = re.compile(
     r"set_?(?i:(\w+_)?(auth\w*|token|api_key|credentials?|headers?|user(_id)?|tenant(_id)?))"
+    r"|add_(user|ai)_message|save_context"
 )
+# These functions of other packages set something for the whole process.
+_PROCESS_SETTER = re.compile(r"chdir|putenv|setlocale|configure|set_(default|global)_\w+")
 _STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
 
@@ -84,6 +87,8 @@ def _owners(use: Write) -> list[Handle]:
 
 def _changes_the_class(use: Write, symbol: Symbol) -> bool:
     """Whether it changes, in place, a class's default that no instance ever replaces."""
+    if symbol.short == "base_fields" and use.ref:  # A Django form copies only `fields`.
+        return True
     return (
         "class-default" in symbol.marks
         and "annotated" not in symbol.marks
@@ -95,19 +100,44 @@ def _changes_the_class(use: Write, symbol: Symbol) -> bool:
 
 
 def _setters(analysis: Analysis) -> Iterator[Write]:
+    """The writes to what another package keeps."""
+    for use in analysis.facts.uses:
+        if isinstance(use, Write) and use.op == "rebind" and not use.symbol and len(use.ref) == 2:
+            owner = use.ref[0]
+            if owner[:1].isupper() and not owner.isupper() and _imported(use.root, owner):
+                yield _foreign(replace(use, ref=()), ".".join(use.ref))
     for call in analysis.facts.calls:
-        if call.name == "chdir" and not call.targets and call.arguments:
-            module = call.scope.module
-            folder = Symbol("os.getcwd()", "value", module, call.line, module.file)
-            write = Write(module, (), "rebind", call.line, call.scope, call.awaits, call.lock)
-            write.symbol = module.members.setdefault(folder.name, folder)
-            write.inputs = call.arguments[0].inputs
-            yield write
-        if call.name.startswith("set") and not call.targets and _SETTER.fullmatch(call.name):
-            for root, ref in call.same:
-                write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)
-                write.inputs = [source for each in call.arguments for source in each.inputs]
-                write.symbol, rest = analysis.program.resolve(root, ref)
-                if ref[1:] and (rest or not write.symbol):
-                    write.ref = rest if write.symbol else ref
-                    yield write
+        name = call.name
+        if call.targets or not (
+            name in ("set", "dict", "write")
+            or _SETTER.fullmatch(name)
+            or _PROCESS_SETTER.fullmatch(name)
+        ):
+            continue
+        for root, ref in call.same:
+            write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)
+            write.inputs = [source for each in call.arguments for source in each.inputs]
+            symbol, rest = analysis.program.resolve(root, ref)
+            keeps = _SETTER.fullmatch(name) or ref[-2:] == ("cookies", "set")
+            if name == "write" and symbol:
+                keeps = not {"StringIO", "BytesIO"}.isdisjoint(analysis.program.type_names(symbol))
+            if name == "chdir":
+                yield _foreign(replace(write, ref=(), op="rebind"), "os.getcwd()", sure=True)
+            elif _PROCESS_SETTER.fullmatch(name) or ref[-2:] == ("patch", "dict"):
+                if _imported(root, ref[0]) and (not symbol or symbol.kind == "external"):
+                    yield _foreign(replace(write, ref=(), op="rebind"), ".".join(ref) + "()")
+            elif keeps and ref[1:] and (rest or not symbol):
+                yield replace(write, symbol=symbol, ref=rest if symbol else ref)
+
+
+def _imported(root: Symbol | Value, name: str) -> bool:
+    found = root.members.get(name) if isinstance(root, Symbol) else None
+    return bool(found and found.kind == "alias")
+
+
+def _foreign(write: Write, name: str, sure: bool = False) -> Write:
+    module = write.scope.module
+    made = Symbol(name, "value", module, write.line, module.file)
+    made.marks.update([] if sure else ["foreign"])
+    write.symbol = module.members.setdefault(name, made)
+    return write

@@ -57,10 +57,12 @@ class Assignments(Expressions):
         elif name := global_named(target):
             handles = ((self.module, (name,)),)
         elif isinstance(target, ast.Subscript):
-            handles = item_of(self.locate(target.value), SLOT if is_fixed(target.slice) else KEY)
+            refills = isinstance(target.slice, ast.Slice) and isinstance(node, ast.Name)
+            item = SLOT if refills or is_fixed(target.slice) else KEY
+            handles = item_of(self.locate(target.value), item)
             start, aliased = len(self.seen), self.aliased
             self.visit(target.slice)
-            self.aliased, op = aliased, _item_op(target.slice, op)
+            self.aliased, op = aliased, "edit" if refills else _item_op(target.slice, op)
             if isinstance(target.value, ast.Name):
                 self.gather(target.value.id, value.inputs, () if op == "edit" else value.same)
         else:

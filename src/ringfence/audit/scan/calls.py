@@ -36,6 +36,8 @@ _RUNS = frozenset({"partial", "run_in_executor", "run_in_threadpool", "run_sync"
 _SPAWNS = frozenset({"add_task", "start_soon", "submit"})
 _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
 _SPECIAL = _COPIES | {"cast", "getattr", "hasattr", "next", "setattr", "super", "type"}
+_SPECIAL |= {"delattr", "vars"}
+_STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
@@ -61,6 +63,8 @@ class Calls(Assignments):
             self.facts.calls.append(call)
         if name in _CLOCKS:
             frame.symbol.marks.add("clock")
+        elif name in _STARTS:
+            frame.symbol.marks.add("start-up")
         elif name in _RUNS or name in _SPAWNS:
             self._hand_on(node, call)
         elif name in _WAITS and arguments:
@@ -165,8 +169,10 @@ class Calls(Assignments):
                     call.inputs = [each for each in call.inputs if not _is_self(each)]
                 self.note(step(first, attribute), "test", call.line)
                 return either(step(first, attribute), _at(call, 2))
-            case "type", [_]:
-                return step(first, "__class__")
+            case "delattr", [_, _]:
+                self.write(step(step(first, "__dict__"), SLOT), "shrink", call.line)
+            case "type" | "vars", [_]:
+                return step(first, "__class__" if name == "type" else "__dict__")
             case "cast", [_, _]:
                 return _at(call, 1)
             case "next", [_, *_]:

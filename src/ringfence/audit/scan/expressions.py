@@ -169,7 +169,10 @@ class Expressions(Scopes):
         return found
 
     def on_Yield(self, node: ast.Yield | ast.YieldFrom) -> None:
-        self.escape(self.visit(node.value) if node.value else ())
+        found, function = self.visit(node.value) if node.value else (), self.frame.symbol
+        self.escape(found)
+        # A dependency or a context manager gives its result this way.
+        function.returns = either(function.returns, tuple(h for h in found if WRAP not in h[1]))
         self.frame.yields += 1
 
     on_YieldFrom = on_Yield

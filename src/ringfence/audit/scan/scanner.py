@@ -4,7 +4,7 @@ import ast
 import re
 from functools import partial
 
-from ringfence.audit.facts import Call, Facts, Handles, Symbol, Value, either
+from ringfence.audit.facts import WRAP, Call, Facts, Handles, Symbol, Value, either
 from ringfence.audit.scan.scopes import Frame
 from ringfence.audit.scan.statements import Statements
 from ringfence.audit.scan.syntax import (
@@ -34,7 +34,7 @@ _DECORATORS = (
         "start-up",
         re.compile(r"\b(on_event|on_startup|before_serving|click\.\w+|(app|cli)\.command)\b"),
     ),
-    ("cached", re.compile(r"\b(a?lru_cache|cache|cached|memoize)\b")),
+    ("cached", re.compile(r"\b(a?lru_cache|cache|cached|cache_resource|memoize)\b")),
     # These resume a generator in the context that started it, so what it holds stays good.
     ("one-context", re.compile(r"contextmanager|fixture|hookimpl|\bisolated\b")),
     ("cached-property", re.compile(r"cached_property")),
@@ -60,7 +60,7 @@ class Scanner(Statements):
             self.visit(statement)
             self.seen.clear()
         for root, ref in frame.symbol.returns:
-            if isinstance(root, Symbol) and root.parent is frame.symbol and not ref:
+            if isinstance(root, Symbol) and root.parent is frame.symbol and ref in ((), (WRAP,)):
                 frame.symbol.marks.add("factory")
                 root.marks.add("returned")
         for read in frame.later:
@@ -139,7 +139,7 @@ class Scanner(Statements):
             if each is args.vararg or each is args.kwarg:  # Each call gets a new container.
                 value.same, value.hint = (), ("*",)
             elif (default or type(each.annotation) is ast.Subscript) and (
-                depends := dependency(each, default)
+                depends := dependency(each.annotation, default)
             ):
                 self._inject(value, depends)
             elif is_container(default) or (
@@ -162,6 +162,16 @@ class Scanner(Statements):
             call.same, call.manner = self.locate(node), "injected"
             self.facts.calls.append(call)
             parameter.kind, parameter.inputs, parameter.same = "injected", [call], ((call, ()),)
+
+    def on_Assign(self, node: ast.Assign) -> None:
+        """`Db = Annotated[Session, Depends(get_db)]` is read as a function that gives a session."""
+        owner, name = self.frame.symbol, last_name(node.targets[0])
+        if owner.kind == "module" and (depends := dependency(node.value)):
+            symbol = owner.members[name] = owner.add(name, "function", node.lineno)
+            self._inject(result := Value("parameter", name, symbol, node.lineno), depends)
+            symbol.returns, symbol.hint = result.same, hinted(node.value)
+        else:
+            super().on_Assign(node)
 
     def on_Lambda(self, node: ast.Lambda) -> Handles:
         outer = self.frame

@@ -61,8 +61,11 @@ class Statements(Calls):
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         value, target = self.evaluate(node.value), node.target
         local = self.frame.names.get(target.id) if isinstance(target, ast.Name) else None
-        merges = isinstance(node.op, ast.BitOr) and isinstance(node.value, ast.Dict)
-        if merges or isinstance(node.value, ast.List | ast.ListComp):  # It is changed in place.
+        named = (ref for root, ref in (local.same if local else ()) if root is self.module)
+        tables = (self.module.members.get(ref[0]) for ref in named if len(ref) == 1)
+        table = any(each and each.kind == "container" for each in tables)
+        merges = isinstance(node.op, ast.BitOr) and (table or isinstance(node.value, ast.Dict))
+        if merges or table or isinstance(node.value, ast.List | ast.ListComp):  # In place.
             items = item_of(self.locate(target), KEY)
             self.write(items, "grow", node.lineno, value, "update" if merges else "extend")
         elif not local:

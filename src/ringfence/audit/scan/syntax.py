@@ -107,10 +107,10 @@ def parameters(args: ast.arguments) -> Iterator[tuple[ast.arg, ast.expr | None]]
     yield from zip(args.kwonlyargs, args.kw_defaults, strict=True)
 
 
-def dependency(parameter: ast.arg, default: ast.expr | None) -> ast.Call | None:
+def dependency(annotation: ast.expr | None, default: ast.expr | None = None) -> ast.Call | None:
     """The `Depends(...)` that fills a parameter, as its default or in its annotation."""
     found = [default]
-    match parameter.annotation:
+    match annotation:
         case ast.Subscript(_, ast.Tuple(parts)):
             found += parts
     calls = (each for each in found if isinstance(each, ast.Call))
