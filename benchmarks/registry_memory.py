@@ -7,10 +7,9 @@ Run: python benchmarks/registry_memory.py [RUNS]
 import asyncio
 import gc
 import sys
-import time
-import tracemalloc
 
 import psutil
+from figures import emit
 
 from ringfence import Agent, Conversation, RequestContext, RunRegistry, ToolCall
 from ringfence.models import ScriptedModel
@@ -36,32 +35,26 @@ async def client(runs: RunRegistry, agent: Agent, numbers: range) -> None:
                     break
 
 
-async def chat_memory(turns: int) -> bool:
+async def chat_memory(turns: int) -> None:
     """What a registry holds for a stored chat of 2 KB a turn, each turn loading it anew."""
     agent, store = Agent(model=ScriptedModel(["a" * 1000])), open_store("memory:")
     runs, ctx = RunRegistry(), RequestContext(owner="ada")
-    tracemalloc.start()
+    before = psutil.Process().memory_info().rss
     for turn in range(turns):
         chat = Conversation(store, "chat")
         await runs.start(agent, f"{turn:1000}", ctx=ctx, conversation=chat).result()
-    del chat
     gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
-    del runs
-    await asyncio.sleep(0)
-    gc.collect()
-    held -= tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
+    held = psutil.Process().memory_info().rss - before
     # Besides the one chat, each run has its request, its events and a tuple of its messages.
     limit = turns * (2_000 + 8_000 + 8 * turns)
-    print(f"{turns} turns of a {turns / 500:.1f} MB chat hold {held / 1e6:.1f} MB", end=" ")
-    print(f"(limit {limit / 1e6:.1f} MB)")
-    return held > limit
+    figure = f"{held / 1e6:.1f} MB"
+    measure = f"A registry after {turns} turns of a {turns / 500:.1f} MB chat"
+    emit(measure, f"grows by at most {limit / 1e6:.0f} MB", figure, held <= limit)
 
 
-async def main(total: int) -> int:
+async def main(total: int) -> None:
     agent = Agent(tools=[add], model=ScriptedModel([ToolCall("add", {"a": 1, "b": 2}), "3"]))
-    readings, done, began = [], 0, time.perf_counter()
+    readings, done = [], 0
     async with RunRegistry() as runs:
         for until in (total // 10, total):
             shares = (range(done + n, until, CLIENTS) for n in range(CLIENTS))
@@ -69,11 +62,10 @@ async def main(total: int) -> int:
             done = until
             gc.collect()
             readings.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
-            print(f"after {done:>7,} runs: {readings[-1][0] / 2**20:.1f} MiB resident,", end=" ")
-            print(f"{readings[-1][1]:,} objects")
     growth = max(last / first - 1 for first, last in zip(*readings, strict=True))
-    print(f"growth: {growth:+.1%} (limit 10%), in {time.perf_counter() - began:.0f} s")
-    return int(await chat_memory(min(total // 10, 600)) or growth > 0.10)
+    measure = f"A registry from {total // 10:,} runs to {total:,}: memory and objects"
+    emit(measure, "grows by at most 10%", f"{growth:+.1%}", growth <= 0.10)
+    await chat_memory(min(total // 10, 600))
 
 
 if __name__ == "__main__":

@@ -57,9 +57,7 @@ def celery(figures):
 
 def registry(figures):
     """The memory of a RunRegistry over 100,000 runs."""
-    lines, met = script("registry_memory.py")
-    figure = "; ".join(" ".join(line.split()) for line in lines[:-1])
-    figures.target("Memory of a run registry", "grows by at most 10%", figure, met)
+    reported("registry_memory.py", figures)
 
 
 def audit(figures):

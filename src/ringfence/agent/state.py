@@ -114,7 +114,7 @@ class Entry(Protocol):
     def fold(self, state: State) -> None: ...
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Started:
     """The run took a prompt. A hook that tries the whole run again starts it anew."""
 
@@ -127,7 +127,7 @@ class Started:
         state.history.append(self.prompt)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Replied:
     """The model took a turn. `spent` says that the budget had no tool call left by then."""
 
@@ -149,7 +149,7 @@ class Replied:
             state.reply = self
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Corrected:
     """The model was told what is wrong with its typed output."""
 
@@ -161,7 +161,7 @@ class Corrected:
         state.reply = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ApprovalAsked:
     """A call waits for a person, who sees `shown`. If they agree, `sent` is what runs."""
 
@@ -173,7 +173,7 @@ class ApprovalAsked:
         state.steps[self.index].asked = self
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Decided:
     """A person approved or denied the call with this key, which may be a sub-agent's."""
 
@@ -187,7 +187,7 @@ class Decided:
                 step.decided = self
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class CallReserved:
     """A call has taken its share of the limits, and waits for its turn."""
 
@@ -197,7 +197,7 @@ class CallReserved:
         state.steps[self.index].reserved = True
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class CallStarted:
     """A tool is about to run. A hook may start several for one call, in turn."""
 
@@ -210,7 +210,7 @@ class CallStarted:
         step.sub = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class CallEnded:
     """A call has its result, as the hooks left it."""
 
@@ -225,7 +225,7 @@ class CallEnded:
         state.close_turn()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Ended:
     """The run is over.
 

@@ -21,6 +21,8 @@ from ringfence.context.current import building
 from ringfence.context.keys import FREE_BYTES, Key, key_of, loose_key
 from ringfence.errors import UsageError
 
+_TEXT = frozenset([str])
+
 
 @dataclass(frozen=True, slots=True)
 class CacheStats:
@@ -69,7 +71,9 @@ class PromptCache(Shared):
     def _get(self, build: Callable[..., str], args: tuple[Hashable, ...]) -> str:
         # The usual hit, without the cost of working out a key.
         for arg in args:
-            if type(arg) is not str:
+            if type(arg) is not str and not (
+                type(arg) is tuple and _TEXT.issuperset(map(type, arg))
+            ):
                 break
         else:
             if self._misses and building.get() is None and (lock := self._lock).acquire(False):

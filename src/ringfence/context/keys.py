@@ -17,7 +17,8 @@ class Key(NamedTuple):
     """One call of a builder.
 
     Attributes:
-        exact: What the entry is found by. For a function and texts: `(ref(function), *texts)`.
+        exact: What the entry is found by. For a function with texts, or tuples of them, as its
+            arguments: `(ref(function), *arguments)`.
         loose: The same for calls that are only equal. Invalidation may forget too much by it.
         size: The bytes that `exact` keeps alive.
     """
@@ -62,6 +63,9 @@ def key_of(build: Callable[..., object], args: tuple[Hashable, ...], max_bytes: 
             return Key((loose, object()), loose, size)
         if kind is str or item is None:
             marks.append(item)
+        elif kind is tuple and all(type(each) is str for each in item):
+            marks.append(item)
+            size += sum(map(getsizeof, item))
         elif kind in (int, bool, bytes, MethodType, BuiltinFunctionType):
             marks.append((kind, item))
         elif kind in (float, complex):
