@@ -130,7 +130,8 @@ async def test_a_lock_that_only_an_old_worker_knows_is_kept():
         await say(store, "two")
 
 
-async def test_a_store_that_stands_still_holds_up_no_deadline(monkeypatch):
+@pytest.mark.parametrize("then", ["run", "delete"])
+async def test_a_store_that_stands_still_holds_up_no_deadline(monkeypatch, then):
     monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0)
     store, thaw = open_store("memory:"), asyncio.Event()
     commit, chat = journals(store).commit, Conversation(store, "c")
@@ -142,11 +143,15 @@ async def test_a_store_that_stands_still_holds_up_no_deadline(monkeypatch):
     monkeypatch.setattr(journals(store), "commit", frozen)
     result = await PROMPTS.run("late", ctx=ada(budget=Budget(timeout=0.05)), conversation=chat)
     assert result.stop_reason == "timeout"
-    with pytest.raises(ConflictError):
-        await PROMPTS.run("too soon", ctx=ada(), conversation=chat)
-    thaw.set()
-    await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
-    assert (await PROMPTS.run("next", ctx=ada(), conversation=chat)).output == "late,next"
+    result = await PROMPTS.run("too soon", ctx=ada(budget=Budget(timeout=0.05)), conversation=chat)
+    assert result.stop_reason == "timeout"
+    # Whoever comes next waits for the write that was left behind, and is not refused.
+    asyncio.get_running_loop().call_soon(thaw.set)
+    if then == "run":
+        assert (await say(store, "next")).output == "late,next"
+    else:
+        await asyncio.to_thread(chat.delete, ada())
+        assert store.list("ada", "conversation") == []
 
 
 async def test_an_erase_stops_a_run_and_nothing_is_written_back(store):

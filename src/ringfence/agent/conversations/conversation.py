@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Iterable
+from concurrent.futures import wait
 from copy import copy
 from dataclasses import replace
 from os import urandom
@@ -13,7 +14,8 @@ from typing import Any, Self
 from ringfence._messages import Message, Model, own_copy
 from ringfence._messages.saved import check_history, damaged, dump_message, field, load_message
 from ringfence._runtime.checks import check_limit
-from ringfence.agent.conversations.lock import LEASE_SECONDS, Kept
+from ringfence._runtime.loops import running_loop
+from ringfence.agent.conversations.lock import LATE_SECONDS, LEASE_SECONDS, Kept
 from ringfence.agent.conversations.records import HEAD, Stored, busy
 from ringfence.agent.conversations.value import Carried, check_size, from_header
 from ringfence.context import RequestContext
@@ -104,6 +106,8 @@ class Conversation:
     def delete(self, ctx: RequestContext) -> None:
         """Forget everything, here and in the store. It is refused while a run is going on."""
         kept = self._kept
+        if (late := kept.late_write(ctx)) and running_loop() is None:  # It may need this loop.
+            wait([late], LATE_SECONDS)
         owner = kept.take(ctx)
         try:
             if (store := kept.store) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,12 +18,17 @@ from ringfence.agent.state import Entry, State
 from ringfence.context import RequestContext, active_document, active_model, inner
 from ringfence.errors import ConflictError, NotFoundError, StoreError
 from ringfence.store import Store
-from ringfence.store.inner import Change, Erased, Key, Lease, erased_at, journals
+from ringfence.store.inner import Change, Erased, Key, Lease, attached, erased_at, journals
 
 # How long a dead worker keeps a conversation locked, at most and at least.
 LEASE_SECONDS, _SHORTEST_LEASE = 10.0, 0.5
 # How long a run that was stopped waits for a write. The write then goes on without it.
 PATIENCE_SECONDS = 2.0
+LATE_SECONDS = 25.0  # for which the next user waits for it: longer than the store tries
+
+
+class LateWrites(dict[tuple[str | None, str], Future[None]]):
+    """One store's last writes that outlast their runs, by owner and id. The next user waits."""
 
 
 class Kept:
@@ -48,6 +54,10 @@ class Kept:
             self.running = True
         return owner or ""
 
+    def late_write(self, ctx: RequestContext) -> Future[None] | None:
+        late = attached(self.store, LateWrites) if self.store else {}
+        return late.get((ctx.owner, self.stored.id))
+
     def know(self, stored: Stored) -> None:
         # A history that was given, and never stored, stands until the store has one.
         if stored.version or self.stored.version:
@@ -68,6 +78,8 @@ class Hold(Journal):
 
     async def open(self, ctx: RequestContext, stop: Callable[[], None]) -> State:
         kept, store = self._kept, self._kept.store
+        if late := kept.late_write(ctx):
+            await asyncio.wait([asyncio.wrap_future(late)], timeout=LATE_SECONDS)
         self._owner, self._taken = kept.take(ctx), True
         if store is not None:
             kept.know(await store.call(kept.stored.read, store, self._owner))
@@ -100,10 +112,23 @@ class Hold(Journal):
         else:
             task.add_done_callback(self._let_go)
             patience = writer.since + PATIENCE_SECONDS - task.get_loop().time()
-            await asyncio.wait([task], timeout=patience)
+            try:
+                await asyncio.wait([task], timeout=patience)
+            finally:
+                if not task.done() and (store := self._kept.store) is not None:
+                    self._leave_behind(task, attached(store, LateWrites))
         if writer is not None and writer.error is not None:
             erased = isinstance(writer.error, ConflictError) and await self._erased()
             raise Erased() if erased else writer.error
+
+    def _leave_behind(self, task: asyncio.Task[None], late: LateWrites) -> None:
+        def landed(_: object) -> None:
+            late.pop(name, None)
+            done.set_result(None)
+
+        name, done = (self._owner, self._kept.stored.id), Future[None]()
+        late[name] = done
+        task.add_done_callback(landed)
 
     async def _erased(self) -> bool:
         """An erase takes the lease away just as another run would."""
