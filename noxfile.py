@@ -147,7 +147,7 @@ def free_threaded(session: nox.Session) -> None:
         "psycopg",
         "uvicorn",
     )
-    tools += ("anthropic", "fastapi")
+    tools += ("anthropic", "fastapi", "ollama", "openai")
     session.install("-e", ".[a2a]", *plugins, *tools)
     # Fails if a dependency has no free-threaded build, since Python then turns the GIL back on.
     check = "import sys, aiohttp; from ringfence import Agent; assert not sys._is_gil_enabled()"
@@ -156,7 +156,8 @@ def free_threaded(session: nox.Session) -> None:
     durable = (f"durable/test_{name}.py" for name in ("runs", "approval", "worker", "simulation"))
     paths = [f"tests/{part}" for part in (*parts.split(), *durable, "a2a/test_facade.py")]
     session.env["PYTHON_GIL"] = "0"  # So that no test's own import turns it on.
-    session.run("pytest", "-n", WORKERS, *paths, *session.posargs)
+    # The test of greenlets is left out, with gevent.
+    session.run("pytest", "-n", WORKERS, *paths, "-k", "not greenlets", *session.posargs)
 
 
 @nox.session(default=False, python="3.11")

@@ -110,23 +110,26 @@ class Hold(Journal):
         if writer is None or task is None:
             self._let_go()
         else:
-            task.add_done_callback(self._let_go)
             patience = writer.since + PATIENCE_SECONDS - task.get_loop().time()
             try:
                 await asyncio.wait([task], timeout=patience)
             finally:
-                if not task.done() and (store := self._kept.store) is not None:
-                    self._leave_behind(task, attached(store, LateWrites))
+                if task.done():
+                    self._let_go()
+                else:
+                    self._leave_behind(task)
         if writer is not None and writer.error is not None:
             erased = isinstance(writer.error, ConflictError) and await self._erased()
             raise Erased() if erased else writer.error
 
-    def _leave_behind(self, task: asyncio.Task[None], late: LateWrites) -> None:
+    def _leave_behind(self, task: asyncio.Task[None]) -> None:
         def landed(_: object) -> None:
+            self._let_go()
             late.pop(name, None)
             done.set_result(None)
 
         name, done = (self._owner, self._kept.stored.id), Future[None]()
+        late = attached(self._kept.store, LateWrites) if self._kept.store else LateWrites()
         late[name] = done
         task.add_done_callback(landed)
 
@@ -167,7 +170,7 @@ class Hold(Journal):
         if seconds is not None and self._writer is not None:
             self._renewal = asyncio.get_running_loop().call_later(seconds, self._writer.touch)
 
-    def _let_go(self, _: object = None) -> None:
+    def _let_go(self) -> None:
         self._renew_in(None)
         if self._lease is not None:
             self._lease.drop()
