@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import gc
+import json
 import os
 import queue
 import sys
@@ -17,6 +18,7 @@ from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models import ScriptedModel
 from ringfence.testing import acheck_isolation, check_isolation, override_model
 from ringfence.testing.leaks import reach
+from tests.released.tree import python
 
 
 @pytest.fixture(autouse=True)
@@ -330,6 +332,20 @@ def test_a_shared_agent_passes_and_keeps_its_own_model(run, threads):
 
     check_isolation(work, threads=threads)
     assert [(ctx.usage.turns, ctx.closed) for ctx in contexts] == [(2, True)] * 8
+
+
+def test_a_spawned_process_passes_over_the_model_marker_too():
+    job = (
+        "import json, sys; from ringfence import Agent, RequestContext\n"
+        "from ringfence.models import ScriptedModel\n"
+        "with RequestContext.restore(json.loads(sys.argv[1])):\n"
+        "    print(Agent(model=ScriptedModel(['Its own.'])).run_sync('Go.').output)"
+    )
+
+    def work(ctx):
+        assert python("-c", job, json.dumps(ctx.snapshot())) == "Its own.\n"
+
+    check_isolation(work, requests=2)
 
 
 def test_any_other_model_name_still_wins_over_the_agents():

@@ -169,6 +169,8 @@ class Asking(Run):
 
     def resolve(self, model: Model | str | None) -> Model:
         """The model that takes a turn, from the one that was chosen or its name."""
+        if isinstance(model, str) and model.startswith("marker:"):  # A label, and no model's name.
+            model = self.spec.model
         if (swap := substitute.get()) is not None:
             model = swap(self.agent, model) or self.spec.model
         if isinstance(model, str):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ringfence._runtime.substitute import substitute
 from ringfence.agent import Agent
 from ringfence.errors import UsageError
 from ringfence.models import Model, ModelReply, ModelRequest, ScriptedModel
 from ringfence.models.names import ModelNames
 from ringfence.models.scripted import expect
 from ringfence.models.steps import Step
-from ringfence.models.substitute import substitute
 from ringfence.models.watch import Watch, watching
 from ringfence.testing.threads import Layer
 

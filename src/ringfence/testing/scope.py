@@ -8,9 +8,9 @@ from contextvars import Context
 from os import urandom
 from typing import Any
 
+from ringfence._runtime.substitute import substitute
 from ringfence.context import RequestContext, inner
 from ringfence.context.inner import current
-from ringfence.models.substitute import substitute
 from ringfence.models.watch import Watch, watching
 from ringfence.testing.model_calls import refusing_calls
 

@@ -8,7 +8,7 @@ from functools import partial, wraps
 from threading import Thread
 from typing import Any
 
-from ringfence.models.substitute import Substitute, substitute
+from ringfence._runtime.substitute import Substitute, substitute
 
 
 class Layer:

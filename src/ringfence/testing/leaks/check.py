@@ -13,12 +13,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.loops import call_in
+from ringfence._runtime.substitute import empty_context
 from ringfence.context import RequestContext
 from ringfence.context.inner import current
 from ringfence.errors import IsolationError, LimitError, UsageError
-from ringfence.models.substitute import empty_context
 from ringfence.testing.leaks.interleave import ReplayLoop, shuffled, stumble
-from ringfence.testing.leaks.markers import MODEL_PREFIX, Marker, new_check, pass_over_markers
+from ringfence.testing.leaks.markers import MODEL_PREFIX, Marker, new_check
 from ringfence.testing.leaks.verdict import Outcome, findings, report
 
 T = TypeVar("T")
@@ -132,7 +132,6 @@ class _Check:
             raise UsageError("allow takes names, not objects. Write allow=['app.store'].")
         self._work, self._seed, self._threads, self._timeout = work, seed, threads, timeout
         self._id, self._closed = new_check(), Event()
-        pass_over_markers()
         self._contexts = [
             RequestContext(
                 owner=str(Marker(self._id, number, "owner")),
