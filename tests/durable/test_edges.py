@@ -204,10 +204,10 @@ async def test_start_does_not_wait_for_a_silent_broker(memory, monkeypatch):
     answers = threading.Event()
 
     class Silent:
-        def bind(self, runs):
+        def _bind(self, runs):
             pass
 
-        def send(self, owner, id):
+        def _send(self, owner, id):
             answers.wait(30)
 
     try:

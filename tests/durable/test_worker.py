@@ -148,10 +148,10 @@ async def test_an_engine_is_sent_each_run_again_until_one_is_taken(memory, caplo
     loop, sent = asyncio.get_running_loop(), asyncio.Queue()
 
     class Lossy:
-        def bind(self, runs):
+        def _bind(self, runs):
             self.runs = runs
 
-        def send(self, owner, id):
+        def _send(self, owner, id):
             loop.call_soon_threadsafe(sent.put_nowait, (owner, id))
             raise OSError("The broker is down.")
 

@@ -197,7 +197,6 @@ async def test_with_no_sdk_the_run_is_unchanged():
 class Vendor:
     def __init__(self, provider, name, outcome):
         self.provider, self.name, self.outcome = provider, name, outcome
-        self.address = f"{provider}.example", 443
 
     async def respond(self, request):
         if isinstance(self.outcome, Exception):
@@ -214,7 +213,6 @@ async def test_a_call_is_booked_to_the_model_that_answered(rig):
     booked = {"gen_ai.provider.name": "gcp.gemini", "gen_ai.request.model": "b"}
     assert booked.items() <= dict(run.attributes).items()
     booked |= {"gen_ai.response.model": "b", "gen_ai.operation.name": "chat"}
-    booked |= {"server.address": "gemini.example", "server.port": 443}
     asked = {"gen_ai.output.type": "json", "gen_ai.request.seed": 7}
     assert (booked | asked).items() <= dict(chat.attributes).items()
     assert (chat.name, "secret" in chat.to_json()) == ("chat b", False)

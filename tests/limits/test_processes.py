@@ -47,7 +47,7 @@ def test_eight_processes_spend_one_quota_while_some_are_killed(sql_url):
             assert [worker.wait(60) for worker in workers[3:]] == [0] * 5
         quota = Quota(store, "month")
         ada, bo = (asyncio.run(quota.spent(RequestContext(owner=o))) for o in ("ada", "bo"))
-    call, guess = PRICE.cost(30, 7), PRICE.cost(5, 50)
+    call, guess = ((i * PRICE.input + o * PRICE.output) / 1e6 for i, o in ((30, 7), (5, 50)))
     billed = len(server.requests) * call
     assert billed - 1e-9 <= ada.cost < MAX_COST + guess
     assert billed > MAX_COST - 16 * guess

@@ -22,10 +22,10 @@ MAX_RESEND_SECONDS = 60.0
 class Engine(Protocol):
     """Moves work to other processes. It may lose or repeat a message: the store holds the truth."""
 
-    def bind(self, runs: Any) -> None:
+    def _bind(self, runs: Any) -> None:
         """Have each message lead to `runs.resume`, for its owner and id."""
 
-    def send(self, owner: str, id: str) -> None:
+    def _send(self, owner: str, id: str) -> None:
         """Send one message. It may block."""
 
 
@@ -55,6 +55,6 @@ class Outbox:
 
     def _try(self, key: Key) -> None:
         try:
-            self._engine.send(key.owner, key.id)
+            self._engine._send(key.owner, key.id)  # noqa: SLF001
         except Exception:
             log.exception("Could not send the run %r. A sweep will send it again", key.id)

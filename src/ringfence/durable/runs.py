@@ -84,14 +84,14 @@ class DurableRuns(Shared):
         self._crew = Crew(books, by_name(agents), context or RequestContext.restore)
         self._books, self._reader = books, Reader(self._crew)
         self._keep, self._max_runs = keep, max_runs
-        if engine is not None and not (hasattr(engine, "bind") and hasattr(engine, "send")):
+        if engine is not None and not (hasattr(engine, "_bind") and hasattr(engine, "_send")):
             raise UsageError(f"engine is {engine!r:.40}. Pass CeleryEngine(app), or leave it out.")
         self._outbox = None if engine is None else Outbox(books, engine)
         self._restores = context is None
         self._worker: Worker | None = None
         self.sync = SyncRuns(self)
         if engine is not None:
-            engine.bind(self)
+            engine._bind(self)  # noqa: SLF001
 
     async def start(
         self,

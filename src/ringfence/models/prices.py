@@ -7,7 +7,7 @@ from dataclasses import replace
 from ringfence._messages import Model, ModelReply, ModelRequest, ModelSettings
 from ringfence.errors import UsageError
 from ringfence.models.formats.turn import Tokens, prompt_tokens
-from ringfence.models.tariff import Price, Tariff
+from ringfence.models.tariff import Price, Tariff, at_price
 
 REPLY_TOKENS = 1000  # What a reply is expected to take, where no `max_tokens` says.
 
@@ -51,7 +51,7 @@ def estimate(model: Model, request: ModelRequest) -> tuple[int, float | None]:
         else:
             used = expected(request, None)
             price = getattr(member, "price", None)
-            costs.append(price.cost(used.input, used.output) if isinstance(price, Price) else None)
+            costs.append(at_price(price, used) if isinstance(price, Price) else None)
         tokens = max(tokens, used.input + used.output)
     return tokens, max((cost for cost in costs if cost is not None), default=None)
 
@@ -60,7 +60,7 @@ def priced(reply: ModelReply, model: Model) -> ModelReply:
     """The reply with its `model`, and with its `cost` if that model has a `price`."""
     model, cost = reply.model or model, reply.cost
     if cost is None and isinstance(price := getattr(model, "price", None), Price):
-        cost = price.cost(reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+        cost = at_price(price, Tokens(reply.input_tokens, reply.output_tokens, reply.cached_tokens))
     same = reply.model is model and reply.cost == cost
     return reply if same else replace(reply, model=model, cost=cost)
 

@@ -16,9 +16,10 @@ from ringfence._runtime.data import fresh
 from ringfence.context import RequestContext
 from ringfence.context.inner import get_current
 from ringfence.errors import ModelError, UsageError
+from ringfence.models.formats.turn import Tokens
 from ringfence.models.prices import priced
 from ringfence.models.steps import Step, described, is_function, played, sealed
-from ringfence.models.tariff import Price
+from ringfence.models.tariff import Price, at_price
 from ringfence.models.watch import Watch, fail, unused, watches, watching
 
 MAX_RETRYING = 10_000
@@ -114,7 +115,7 @@ class ScriptedModel:
         if isinstance(step, ModelReply):
             return priced(step, self)
         read, written = size // 4 + 1, len(step.content) // 4 + len(step.tool_calls) + 1
-        cost = None if self.price is None else self.price.cost(read, written)
+        cost = None if self.price is None else at_price(self.price, Tokens(read, written))
         return ModelReply(step, read, written, 0, False, self, cost)
 
     def _check_results(self, request: ModelRequest) -> None:

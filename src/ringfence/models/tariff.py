@@ -39,11 +39,12 @@ class Price:
             value = getattr(self, name)
             check_limit(name, "missing" if value is None else value, whole=False, unit="dollars")
 
-    def cost(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float:
-        """The dollars for a turn. `input_tokens` includes the cached ones."""
-        cached = 0 if self.cached is None else min(cached_tokens, input_tokens)
-        fresh = (input_tokens - cached) * self.input + output_tokens * self.output
-        return (fresh + cached * (self.cached or 0)) / 1e6
+
+def at_price(price: Price, used: Tokens) -> float:
+    """The dollars for a turn."""
+    cached = 0 if price.cached is None else min(used.cached, used.input)
+    fresh = (used.input - cached) * price.input + used.output * price.output
+    return (fresh + cached * (price.cached or 0)) / 1e6
 
 
 class Tariff:
@@ -86,7 +87,7 @@ class Tariff:
 
     def cost(self, used: Tokens) -> float | None:
         if self._price is not None:
-            return self._price.cost(used.input, used.output, used.cached)
+            return at_price(self._price, used)
         if used.cost is not None:
             self._reported = True
             return used.cost

@@ -36,10 +36,6 @@ class HttpModel(ABC):
 
     name: str
     """The model's name, as its server knows it."""
-    price: Price | None
-    """The price that it was given."""
-    address: tuple[str, int]
-    """Its server's host and port, as traces give them."""
     provider: str
     _recover = False
 
@@ -69,9 +65,8 @@ class HttpModel(ABC):
         if limit is not None and not hasattr(limit, "settle"):
             raise UsageError("limit has the wrong type. Pass a ringfence.limits.RateLimit.")
         _check_type(settings)
-        self.name, self.price = name, price
+        self.name, self._price = name, price
         self._url, self._limit = url, limit
-        self.address = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
         self._settings = own_copy(settings) or ModelSettings()
         headers = {"content-type": "application/json", "user-agent": "ringfence", **headers}
         self._headers = overlaid(headers, self._settings.extra_headers)
@@ -85,7 +80,7 @@ class HttpModel(ABC):
 
     def _set_vendor(self, vendor: str) -> None:
         self._vendor, self._quirks = vendor, foretold(vendor, self.name)
-        self._tariff = Tariff(self.name, vendor, self._url, self.price)
+        self._tariff = Tariff(self.name, vendor, self._url, self._price)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r} at {self._url.scheme}://{self._url.netloc})"
@@ -168,6 +163,13 @@ class HttpModel(ABC):
             values += (pools.proxy.password or "", pools.proxy.raw_password or "")
         # The part after "Bearer " too. Hiding a placeholder such as "x" would garble the text.
         return (part for v in values for part in (v, v.partition(" ")[2]) if len(part) > 3)
+
+
+def address(model: object) -> tuple[str | None, int | None]:
+    """The host and port of a model's server, if it has one."""
+    if not isinstance(url := getattr(model, "_url", None), SplitResult):
+        return None, None
+    return url.hostname, url.port or (443 if url.scheme == "https" else 80)
 
 
 def _pools(url: str, connect_timeout: float) -> Pools:

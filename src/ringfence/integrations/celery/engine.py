@@ -40,14 +40,14 @@ class CeleryEngine:
             raise UsageError(f"app is {app!r:.40}. Pass the Celery application.")
         self._app = app
 
-    def bind(self, runs: Any) -> None:
-        """Called by `DurableRuns`."""
+    # The private protocol that `DurableRuns` asks of an engine.
+
+    def _bind(self, runs: Any) -> None:
         if _SITE not in vars(self._app):
             vars(self._app)[_SITE] = _Site(self._app)
         vars(self._app)[_SITE].served.append(runs)
 
-    def send(self, owner: str, id: str) -> None:
-        """Called by `DurableRuns`."""
+    def _send(self, owner: str, id: str) -> None:
         self._app.tasks[TASK].apply_async((owner, id), retry=False)
 
 

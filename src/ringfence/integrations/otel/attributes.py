@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ringfence._messages import Message, ModelReply, ModelRequest
 from ringfence.context import Usage
+from ringfence.models.transport import address
 
 Attributes: TypeAlias = dict[str, Any]
 _PROVIDERS = (("azure", "azure.ai.openai"), ("gemini", "gcp.gemini"), ("mistral", "mistral_ai"))
@@ -20,7 +21,7 @@ def of_model(model: object) -> Attributes:
     else:
         kind = type(model).__name__
         provider, name = getattr(model, "provider", None) or kind, getattr(model, "name", kind)
-    host, port = getattr(model, "address", None) or (None, None)
+    host, port = address(model)
     return {
         "gen_ai.provider.name": dict(_PROVIDERS).get(provider, provider),
         "gen_ai.request.model": str(name),
