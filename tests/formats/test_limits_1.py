@@ -18,4 +18,4 @@ async def test_a_stored_quota_and_rate_still_count(monkeypatch):
     usage = await Quota(store).spent(RequestContext(owner="ada"))
     assert (usage, usage.cost) == (Usage(1, 0, 30, 7, 12), 0.000116)
     with pytest.raises(ModelError, match="no room"):
-        await RateLimit(store, "k", tokens_per_minute=40).acquire(4, time.monotonic())
+        await RateLimit(store, "k", tokens_per_minute=40)._acquire(4, time.monotonic())

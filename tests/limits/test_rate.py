@@ -36,7 +36,7 @@ def memory():
 async def test_no_minute_holds_more_than_the_limit_and_little_is_wasted(memory, clock, most):
     workers, times = [RateLimit(memory, "key", requests_per_minute=most) for _ in range(2)], []
     for n in range(3 * most + 1):
-        await workers[n % 2].settle(await workers[n % 2].acquire(10), 5)
+        await workers[n % 2]._settle(await workers[n % 2]._acquire(10), 5)
         times.append(clock.now)
     assert min(b - a for a, b in zip(times, times[most:], strict=False)) > 60
     assert min(b - a for a, b in pairwise(times)) > min(60 / most, 1)
@@ -46,21 +46,21 @@ async def test_no_minute_holds_more_than_the_limit_and_little_is_wasted(memory, 
 
 async def test_tokens_that_a_reply_did_not_use_come_back(any_store, clock):
     limit, began = RateLimit(any_store, "key", tokens_per_minute=1000), clock.now
-    await limit.settle(await limit.acquire(900), 100)
-    old = await limit.acquire(900)
-    await RateLimit(any_store, "another key", tokens_per_minute=1000).acquire(900)
+    await limit._settle(await limit._acquire(900), 100)
+    old = await limit._acquire(900)
+    await RateLimit(any_store, "another key", tokens_per_minute=1000)._acquire(900)
     assert clock.now == began
     clock.now += 59
-    await limit.acquire(5000)  # It is too large for any minute, so it gets an empty one.
+    await limit._acquire(5000)  # It is too large for any minute, so it gets an empty one.
     assert clock.now > began + 60
-    await limit.settle(old, 0)
+    await limit._settle(old, 0)
 
 
 async def test_a_clock_that_was_set_back_blocks_nothing(memory, clock):
     limit = RateLimit(memory, "key", requests_per_minute=1)
-    await limit.acquire(1)
+    await limit._acquire(1)
     clock.now = now = clock.now - 3600
-    await limit.acquire(1)
+    await limit._acquire(1)
     assert clock.now == now
 
 
@@ -69,11 +69,40 @@ async def test_owners_take_turns(memory, clock):
 
     async def call(owner):
         with RequestContext(owner=owner):
-            await limit.acquire(1)
+            await limit._acquire(1)
         order.append(owner)
 
     await asyncio.gather(*map(call, ["ada"] * 50 + ["bo"]))
     assert order.index("bo") <= 2
+
+
+async def test_workers_take_turns_so_small_requests_do_not_starve_a_large_one(memory, clock):
+    flood, quiet = (RateLimit(memory, "key", tokens_per_minute=1000) for _ in range(2))
+
+    async def keep_full():
+        while True:
+            await flood._acquire(100)
+            await rate.asyncio.sleep(0.1)
+
+    flooding = asyncio.ensure_future(keep_full())
+    for _ in range(5):
+        await flood._acquire(100)
+        clock.now += 10
+    began = clock.now
+    await quiet._acquire(950, time.monotonic() + 5)
+    flooding.cancel()
+    assert clock.now - began < 130
+
+
+async def test_a_worker_that_stopped_waiting_loses_its_place(memory, clock):
+    limit = RateLimit(memory, "key", tokens_per_minute=1000)
+    await limit._acquire(500)
+    gone = asyncio.ensure_future(limit._acquire(900))
+    await asyncio.sleep(0)
+    gone.cancel()
+    began = clock.now
+    await limit._acquire(100)
+    assert 0 < clock.now - began <= rate.PLACE_SECONDS + rate.LOOK_SECONDS
 
 
 async def test_every_attempt_counts(store):
@@ -88,12 +117,12 @@ async def test_every_attempt_counts(store):
 
 async def test_a_wait_ends_at_the_deadline_and_a_store_that_is_down_lets_nothing_by(store):
     limit = RateLimit(store, "key", requests_per_minute=1)
-    await limit.acquire(1)
+    await limit._acquire(1)
     with pytest.raises(ModelError, match="no room") as late:
-        await limit.acquire(1, time.monotonic())
+        await limit._acquire(1, time.monotonic())
     store.close()
     with pytest.raises(ModelError, match="cannot count") as down:
-        await limit.acquire(1)
+        await limit._acquire(1)
     assert late.value.code == down.value.code == "busy"
 
 

@@ -203,13 +203,13 @@ def test_waits_are_read_from_headers_and_messages():
 
 
 class Ledger(list):
-    async def acquire(self, tokens, deadline):
+    async def _acquire(self, tokens, deadline):
         if len(self) > 5:
             raise ModelError("No room", code="busy")
         self.append(tokens)
         return len(self)
 
-    async def settle(self, ticket, tokens):
+    async def _settle(self, ticket, tokens):
         self.append((ticket, tokens))
 
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from functools import partial
 from math import inf
+from secrets import token_hex
 from typing import Any, Self
 
 from ringfence._runtime.checks import check_limit
@@ -23,6 +24,7 @@ KIND = "ringfence.rate"  # It is also the records' owner, since a key is no one 
 WINDOW_SECONDS = 62
 MARGIN = 1.05
 LOOK_SECONDS = 0.25  # how often a full minute is read again: a reply may give tokens back
+PLACE_SECONDS = 2.0  # for which a call that has stopped looking keeps its place among the workers
 LONGEST_WAIT = 600.0  # for the call that is first in line
 _GRACE = 0.05  # At the deadline, the run's own timer should be the first to speak.
 
@@ -31,7 +33,7 @@ class RateLimit(Shared):
     """Keeps all workers together under a provider's limits. Give it to a model as `limit=`.
 
     Every HTTP attempt counts. Requests are spread evenly, since providers also enforce a minute's
-    limit by the second. In each process, owners take turns.
+    limit by the second. Workers take turns, and so do the owners in each.
 
     Args:
         store: Holds the count. Every worker must use the same database.
@@ -67,16 +69,8 @@ class RateLimit(Shared):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    async def acquire(self, tokens: int, deadline: float | None = None) -> Any:
-        """Wait for room for one request, and return a ticket. A model calls this for each attempt.
-
-        Args:
-            tokens: About how many it will use.
-            deadline: When to give up, by `time.monotonic()`.
-
-        Raises:
-            ModelError: With the code `busy`: there was no room in time, or the store is down.
-        """
+    # This and `_settle` are what a model needs of it: `ringfence.models.admission.Limit`.
+    async def _acquire(self, tokens: int, deadline: float | None = None) -> Any:
         line, ctx = self._lines.get(), get_current()
         left = None if deadline is None else deadline + _GRACE - time.monotonic()
         try:
@@ -93,15 +87,14 @@ class RateLimit(Shared):
             problem = f"cannot count, so nothing was sent. {error}"
         raise ModelError(f"{self!r} {problem}", code="busy")
 
-    async def settle(self, ticket: Any, tokens: int) -> None:
-        """Replace a ticket's estimate with the tokens that its request used."""
+    async def _settle(self, ticket: Any, tokens: int) -> None:
         if self._tokens < inf:
             second, guess = ticket
             entry = enter(self._store, self._key, partial(_correct, second, tokens - guess))
             await entry.wait(GRACE_SECONDS)  # If it fails, the estimate stays for its minute.
 
     async def _first_in_line(self, tokens: int) -> tuple[str, int]:
-        book = partial(self._book, tokens)
+        book = partial(self._book, token_hex(6), tokens)
         while True:
             if (moment := await enter(self._store, self._key, book).outcome()) is not None:
                 break
@@ -109,8 +102,8 @@ class RateLimit(Shared):
         await asyncio.sleep(moment - time.time())
         return str(int(moment)), tokens
 
-    def _book(self, tokens: int, data: Data) -> float | None:
-        """Take the next free moment, unless the minute is full."""
+    def _book(self, call: str, tokens: int, data: Data) -> float | None:
+        """Take the next free moment. If the minute is full, take a place in the workers' line."""
         now = time.time()
         # What lies further ahead than any booking was written before a clock was set back.
         last = now + LONGEST_WAIT
@@ -120,10 +113,17 @@ class RateLimit(Shared):
             for second, counts in data.get("seconds", {}).items()
             if now - WINDOW_SECONDS < int(second) < last
         }
-        requests, used = (sum(counts[n] for counts in seconds.values()) for n in (0, 1))
+        # Without the line, whoever looked first would get the room, and a large request never.
+        line = data["line"] = [place for place in data.get("line", ()) if now < place[1] < last]
+        ahead = next((at for at, place in enumerate(line) if place[0] == call), len(line))
+        taken = [*seconds.values(), *((1, place[2]) for place in line[:ahead])]
+        requests, used = (sum(counts[n] for counts in taken) for n in (0, 1))
         # A request that is larger than a whole minute's tokens gets a minute to itself.
         if requests >= self._requests or (used and used + tokens > self._tokens):
+            if ahead == len(line) or line[ahead][1] < now + PLACE_SECONDS / 2:
+                line[ahead : ahead + 1] = [[call, now + PLACE_SECONDS, tokens]]
             return None
+        del line[ahead : ahead + 1]
         counts = seconds.setdefault(str(int(moment)), [0, 0])
         counts[:] = counts[0] + 1, counts[1] + tokens * (self._tokens < inf)
         data.update(next=moment + self._gap, seconds=seconds)

@@ -29,12 +29,12 @@ _GRACE = 0.05  # At the deadline, the run's own timer should be the first to spe
 class Limit(Protocol):
     """A limit that several workers share, such as `ringfence.limits.RateLimit`."""
 
-    async def acquire(self, tokens: int, deadline: float | None) -> Any:
+    async def _acquire(self, tokens: int, deadline: float | None) -> Any:
         """Wait for room for one request of about so many tokens, or raise `ModelError`."""
         ...
 
-    async def settle(self, ticket: Any, tokens: int) -> None:
-        """Replace the estimate of the `acquire` that returned `ticket`. It must not raise."""
+    async def _settle(self, ticket: Any, tokens: int) -> None:
+        """Replace the estimate of the `_acquire` that returned `ticket`. It must not raise."""
         ...
 
 

@@ -74,7 +74,8 @@ class Attempts:
         assert self._limit is not None  # noqa: S101
         request = self.turn.request
         tokens = expected(request, self.turn.settings)
-        self._ticket = await self._limit.acquire(tokens.input + tokens.output, request.deadline)
+        size = tokens.input + tokens.output
+        self._ticket = await self._limit._acquire(size, request.deadline)  # noqa: SLF001
 
     async def _try(self) -> ModelReply:
         exchange = Exchange(self.turn, self._post, self._idle_timeout)
@@ -117,4 +118,4 @@ class Attempts:
 
     async def _settle(self, tokens: int) -> None:
         if self._limit is not None:
-            await self._limit.settle(self._ticket, tokens)
+            await self._limit._settle(self._ticket, tokens)  # noqa: SLF001

@@ -62,7 +62,7 @@ class HttpModel(ABC):
         check_limit("max_concurrency", max_concurrency, least=1)
         if not isinstance(price, Price | None):
             raise UsageError("price has the wrong type. Pass Price(input=, output=).")
-        if limit is not None and not hasattr(limit, "settle"):
+        if limit is not None and not hasattr(limit, "_settle"):
             raise UsageError("limit has the wrong type. Pass a ringfence.limits.RateLimit.")
         _check_type(settings)
         self.name, self._price = name, price
