@@ -97,6 +97,15 @@ def test_bytes_outside_the_edit_stay(before, find, replace, after):
         ("cp1252", "Price: £5\n"),
         ("cp1252", "naïve résumé\n"),
         ("cp1252", "20 °C ± 2\n"),
+        ("cp1252", "Perché è così\n"),
+        ("cp1252", "Où est la forêt ? Ça va.\n"),
+        ("cp1252", "½ cup, ¼ tsp, 180°, 5 cm³\n"),
+        ("cp1252", "id,name,city\n1,Niccolò,Málaga\n2,Søren,Köln\n3,Simões,Forlì\n"),
+        ("cp1252", "Þetta er góður dagur\n"),
+        ("cp1250", "Dzień dobry, dziękuję za wiadomość.\n"),
+        ("cp1250", "Proszę o odpowiedź\n"),
+        ("cp1250", "imię;miasto\nMichał;Kraków\n"),
+        ("cp1254", "Teşekkür ederim, yarın görüşürüz.\n"),  # noqa: RUF001
         ("cp1250", "jméno;město\nJiří Dvořák;Plzeň\n"),
         ("cp1250", "Zażółć gęślą jaźń. Mieszkam w Łodzi.\n"),
         ("cp1254", "ad;şehir\nAyşe Yılmaz;İstanbul\nÇağrı Öztürk;Muğla\n"),  # noqa: RUF001

@@ -18,6 +18,12 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _WIDE = ("utf-16", "utf-32")
+# What Western words do not look like, and those of other code pages do when read as Windows-1252.
+_NOT_WESTERN = re.compile(
+    r"[à-ÿ]{3}|([^\0-\x7f])(?!\1)[^\0-\x7f]{3}|[\ufffdƒ]"  # Other scripts.
+    r"|[þýšžÿ]|[ìù][a-z]|õ[^e]|ø[áí]|ñ\b|[a-z]{3}³|[³¹][a-z]|[a-z]¿",  # Other Latin alphabets.
+    re.IGNORECASE,
+)
 
 
 def identify(data: bytes, named: str | None) -> tuple[bytes, str, bool]:
@@ -25,20 +31,36 @@ def identify(data: bytes, named: str | None) -> tuple[bytes, str, bool]:
     for mark, codec in _MARKS:
         if data.startswith(mark):
             return mark, codec, False
+    # Before UTF-8, since UTF-16 often is valid UTF-8 too.
+    if b"\0" in data and (wide := _unmarked_wide(data)):
+        return b"", wide, False
     known = _utf8_or(named, data)
-    if known and b"\0" not in data:  # With NULs it may be UTF-16, which often is valid UTF-8 too.
-        return b"", known, False
-    found = _detect(data)
-    if found.startswith(_WIDE):
-        # chardet may swap the byte order, or take one NUL in each fixed-width row for UTF-16.
-        # Either way the separators would vanish.
-        orders = (found, f"{found[:6]}-le", f"{found[:6]}-be")
-        left = {each: sum(map(data.decode(each, "replace").count, " ,")) for each in orders}
-        found = max(left, key=left.__getitem__)
-        if 2 * left[found] >= sum(map(data.count, b" ,")) or data.count(0) > len(data) // 4:
-            return b"", found, False
-        found = "cp1252"
-    return b"", known or found, not known
+    return b"", known or _legacy(data.replace(b"\0", b"")), not known
+
+
+def _detect(data: bytes) -> str:
+    found = chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(data),
+        prefer_superset=True,
+        compat_names=False,
+        # One reads a backslash as a yen sign, and the other is often chosen for Western text.
+        exclude_encodings=["shift_jis_2004", "cp1258"],
+    )
+    return codecs.lookup(found["encoding"] or "cp1252").name
+
+
+def _unmarked_wide(data: bytes) -> str | None:
+    if not (found := _detect(data)).startswith(_WIDE):
+        return None
+    # chardet may swap the byte order, or take one NUL in each fixed-width row for UTF-16.
+    # Either way the separators would vanish.
+    orders = (found, f"{found[:6]}-le", f"{found[:6]}-be")
+    left = {each: sum(map(data.decode(each, "replace").count, " ,")) for each in orders}
+    found = max(left, key=left.__getitem__)
+    kept = 2 * left[found] >= sum(map(data.count, b" ,"))
+    return found if kept or data.count(0) > len(data) // 4 else None
 
 
 def _utf8_or(named: str | None, data: bytes) -> str | None:
@@ -51,26 +73,14 @@ def _utf8_or(named: str | None, data: bytes) -> str | None:
     return "utf-8" if sequences > stray or not stray else None
 
 
-def _detect(data: bytes) -> str:
-    if b"\0" not in data:
-        if sum(byte > 127 for byte in set(data)) <= 2:
-            return "cp1252"  # Too little to go by: chardet takes "£5" and "mañana" for Polish.
-        # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
-        rows = data.splitlines()
-        plain = b"\n".join(row for row in rows if row.isascii())
-        data = b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:60]])
-    found = chardet.detect(
-        data,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(data),
-        prefer_superset=True,
-        compat_names=False,
-        # One reads a backslash as a yen sign, and the other is often chosen for Western text.
-        exclude_encodings=["shift_jis_2004", "cp1258"],
-    )
-    codec = codecs.lookup(found["encoding"] or "cp1252").name
-    # Where both read the same, the commoner one is likelier to hold what an edit adds.
-    return "cp1252" if data.decode(codec, "replace") == data.decode("cp1252", "ignore") else codec
+def _legacy(data: bytes) -> str:
+    # chardet has no option to prefer it, and takes "Perché è così" or a list of names for Slavic.
+    if not _NOT_WESTERN.search(data.decode("cp1252", "replace")):
+        return "cp1252"
+    # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
+    rows = data.splitlines()
+    plain = b"\n".join(filter(bytes.isascii, rows))
+    return _detect(b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:60]]))
 
 
 def is_binary(text: str) -> bool:
