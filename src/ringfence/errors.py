@@ -102,8 +102,6 @@ class ModelError(RingfenceError):
     status: int | None
     code: str | None = None
     result: Any
-    # The `ModelReply` so far, if the reply was cut off. The loop charges it, and keeps its text.
-    partial: Any = None
 
     def __init__(self, message: str, *, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)

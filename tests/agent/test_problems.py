@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ringfence import Agent, Budget, Conversation, Hook, Message, RequestContext, ToolCall, tool
+from ringfence._messages import keep_partial
 from ringfence.errors import IncompleteRunError, ModelError, QuotaSpent, Refused, UsageError
 from ringfence.models import Image, ModelReply
 from ringfence.store import open_store
@@ -96,7 +97,7 @@ class Breaking:
     async def respond(self, request):
         if request.emit:
             await request.emit("text", "Half")
-        self.error.partial = ModelReply(Message("assistant", "Half"), 7, 2)
+        keep_partial(self.error, ModelReply(Message("assistant", "Half"), 7, 2))
         raise self.error
 
 

@@ -20,6 +20,7 @@ from ringfence import (
     ToolCall,
     ToolError,
 )
+from ringfence._messages import keep_partial
 from ringfence.agent import Conversation, RunRegistry
 from ringfence.durable import DurableRuns
 from ringfence.errors import ModelError
@@ -226,7 +227,7 @@ async def test_a_call_is_booked_to_the_model_that_answered(rig):
 
 async def test_a_failed_call_is_measured_and_what_it_spent_is_counted(rig):
     error = ModelError("Cut off.")
-    error.partial = ModelReply(Message("assistant", "Hal"), 10, 1)
+    keep_partial(error, ModelReply(Message("assistant", "Hal"), 10, 1))
     with pytest.raises(ModelError):
         await rig.agent(model=Vendor("openai", "a", error)).run("Go.")
     await rig.agent(model=Vendor("openai", "b", ModelReply(Message("assistant", "Hi")))).run("Go.")

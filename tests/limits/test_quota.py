@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from ringfence import Agent, Message, RequestContext, ToolCall, Usage
+from ringfence._messages import keep_partial
 from ringfence.errors import ConflictError, ModelError, StoreError, UsageError
 from ringfence.limits import Quota, ledger
 from ringfence.limits import quota as module
@@ -109,7 +110,7 @@ async def test_each_member_of_a_fallback_is_settled_at_its_own_price(store):
 
     async def cut():
         error = ModelError("cut off")
-        error.partial = reply()
+        keep_partial(error, reply())
         raise error
 
     quota = Quota(store, max_cost=50)
@@ -127,7 +128,7 @@ async def test_a_cancelled_call_is_charged_what_had_come(store, begun):
         try:
             await asyncio.Event().wait()
         except asyncio.CancelledError as error:
-            error.partial = reply() if begun else None
+            keep_partial(error, reply() if begun else None)
             raise
 
     task = asyncio.ensure_future(run(quota, Model(hang)))

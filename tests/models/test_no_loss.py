@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from ringfence import Agent, Conversation
+from ringfence._messages import partial_reply
 from ringfence.errors import ModelError
 from ringfence.models import (
     FallbackModel,
@@ -39,7 +40,7 @@ async def test_a_cut_off_reply_keeps_its_text_and_is_charged(server, any_wire):
     server.play(half(any_wire, "whole"))
     with pytest.raises(ModelError) as caught:
         await ask(server.model(any_wire, price=Price(1, 1)), emit=(watcher := Watcher()))
-    partial = caught.value.partial
+    partial = partial_reply(caught.value)
     assert partial.message.content == watcher.shown() != ""
     assert min(partial.input_tokens, partial.output_tokens - 15, partial.cost) > 0
 
@@ -54,7 +55,7 @@ async def test_text_that_came_with_the_error_is_shown_and_kept(server):
     server.play(Raw([sse([chunk({"content": "a"})]), seen, rest]))
     with pytest.raises(ModelError, match="out of memory") as caught:
         await ask(server.model(), emit=lambda _, text: asyncio.sleep(0, watcher.append(text)))
-    assert caught.value.partial.message.content == "".join(watcher) == "ab"
+    assert partial_reply(caught.value).message.content == "".join(watcher) == "ab"
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, FallbackModel])
@@ -68,7 +69,7 @@ async def test_a_cancelled_reply_is_charged(server, any_wire, wrap):
         try:
             await ask(wrap(server.model(any_wire)), emit=emit)
         except asyncio.CancelledError as error:
-            return error.partial
+            return partial_reply(error)
 
     partial = await asyncio.create_task(cancelled())
     assert TEXT.startswith(partial.message.content)
@@ -133,7 +134,7 @@ async def test_a_failure_has_its_code(server, fault, code):
     server.play(fault)
     with pytest.raises(ModelError) as caught:
         await ask(server.model(max_retries=0))
-    assert (caught.value.code, caught.value.partial) == (code, None)
+    assert (caught.value.code, partial_reply(caught.value)) == (code, None)
 
 
 async def test_one_refused_prompt_does_not_spoil_a_conversation(server):

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from ringfence import Agent, tool
-from ringfence._messages import compose
+from ringfence._messages import compose, partial_reply
 from ringfence.errors import ModelError, UsageError
 from ringfence.models import Image, Message, ModelSettings
 from tests.models import vendors
@@ -81,7 +81,7 @@ async def test_a_prompt_that_chat_completions_cut_is_refused(server):
     model = server.model("ollama", base_url=f"{server.url}/v1")
     with pytest.raises(ModelError, match="cut the prompt") as caught:
         await ask(model, LONG)
-    assert (caught.value.code, caught.value.partial.message.content) == ("too_long", "")
+    assert (caught.value.code, partial_reply(caught.value).message.content) == ("too_long", "")
     assert (await ask(model, Message("user", "x" * 16000))).message.content == "Half"
     with pytest.raises(UsageError, match="Take /v1 off"):
         server.model("ollama", base_url=f"{server.url}/v1", context=8192)

@@ -9,9 +9,12 @@ from ringfence._messages.protocol import (
     ModelRequest,
     ModelSettings,
     ToolSpec,
+    copy_nested,
+    keep_partial,
     own_copy,
+    partial_reply,
 )
-from ringfence._messages.values import Message, ToolCall, compose
+from ringfence._messages.values import Message, ToolCall, compose, order_of
 
 __all__ = [
     "Emit",
@@ -26,5 +29,9 @@ __all__ = [
     "ToolCall",
     "ToolSpec",
     "compose",
+    "copy_nested",
+    "keep_partial",
+    "order_of",
     "own_copy",
+    "partial_reply",
 ]

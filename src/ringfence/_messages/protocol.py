@@ -67,7 +67,7 @@ class ModelSettings:
                 if not isinstance(given, Mapping):
                     raise UsageError(f"{name} is a {type(given).__name__}. Give a dict.")
                 # A copy, or a dict that is reused for the next tenant would change this one's key.
-                object.__setattr__(self, name, copy_json(given))
+                object.__setattr__(self, name, copy_nested(given))
         for name, value in (self.extra_headers or {}).items():
             plain = isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
             if not (plain and isinstance(value, str) and value.isprintable()):
@@ -139,6 +139,15 @@ class ModelReply:
         return reduced(self, model=None)  # A model holds a key.
 
 
+def keep_partial(error: BaseException, reply: ModelReply | None) -> None:
+    """Send the reply so far along with what cut it off. The loop charges it, and keeps its text."""
+    vars(error)["_partial"] = reply
+
+
+def partial_reply(error: BaseException) -> ModelReply | None:
+    return vars(error).get("_partial")
+
+
 class Model(Protocol):
     """Anything that can take a turn. One instance serves many runs at once."""
 
@@ -155,21 +164,23 @@ def own_copy(value: V) -> V:
     given: Any = value
     if isinstance(value, Message) and (value.tool_calls or value.extra is not None):
         calls = tuple(map(own_copy, value.tool_calls))
-        given = replace(value, tool_calls=calls, extra=copy_json(value.extra))
+        given = replace(value, tool_calls=calls, extra=copy_nested(value.extra))
     elif isinstance(value, ToolCall):
-        given = ToolCall(value.name, copy_json(value.arguments), value.id, copy_json(value.extra))
+        given = ToolCall(
+            value.name, copy_nested(value.arguments), value.id, copy_nested(value.extra)
+        )
     elif isinstance(value, ModelSettings):
         plain = value.extra_body is None and value.extra_headers is None
         given = value if plain else replace(value)  # Building one copies its mappings.
     return given  # type: ignore[no-any-return]
 
 
-def copy_json(value: Any) -> Any:
+def copy_nested(value: Any) -> Any:
     """Copy every mapping and list in a value, at a tenth of the cost of `deepcopy`."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {name: copy_json(item) for name, item in value.items()}
+        return {name: copy_nested(item) for name, item in value.items()}
     if type(value) in (list, tuple, set):
-        return type(value)(map(copy_json, value))
+        return type(value)(map(copy_nested, value))
     return value

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ringfence._messages.media import File, Image
-from ringfence._messages.values import Message, ToolCall
+from ringfence._messages.values import Message, ToolCall, order_of
 from ringfence.errors import UsageError
 
 _ROLES = ("user", "assistant", "tool")
@@ -28,7 +28,7 @@ def dump_message(message: Message) -> dict[str, Any]:
         reasoning=message.reasoning,
         extra=message.extra,
         files=[_sparse(url=file.url, name=file.name) for file in message.files],
-        order=list(message.order),
+        order=list(order_of(message)),
     )
 
 

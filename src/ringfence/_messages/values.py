@@ -50,7 +50,6 @@ class Message:
         reasoning: The model's thinking, as far as the provider shows it.
         extra: Fields that only one provider understands, under that provider's key.
         files: The files in a user message or a tool's result.
-        order: How `parts` interleaves the three: "image", "file", or a number of paragraphs.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -62,7 +61,7 @@ class Message:
     reasoning: str = ""
     extra: Mapping[str, Any] | None = field(default=None, repr=False)
     files: tuple[File, ...] = ()
-    order: tuple[int | str, ...] = field(default=(), repr=False, compare=False)
+    _order: tuple[int | str, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def is_prompt(self) -> bool:
@@ -77,15 +76,23 @@ class Message:
         """
         left: dict[object, list[Any]] = {"image": list(self.images), "file": list(self.files)}
         text = self.content.split(_BREAK)
-        last = max((n for n, slot in enumerate(self.order) if isinstance(slot, int)), default=-1)
+        last = max((n for n, slot in enumerate(self._order) if isinstance(slot, int)), default=-1)
         parts: list[str | Image | File] = [self.content] if last < 0 else []
-        for place, slot in enumerate(self.order):
+        for place, slot in enumerate(self._order):
             if isinstance(slot, int):
                 parts.append(_BREAK.join(text if place == last else text[:slot]))
                 del text[:slot]
             elif left.get(slot):
                 parts.append(left[slot].pop(0))
         return tuple(part for part in (*parts, *left["image"], *left["file"]) if part)
+
+
+def order_of(message: Message) -> tuple[int | str, ...]:
+    """How its `parts` follow each other: "image", "file", or a number of paragraphs.
+
+    It is empty if nobody gave an order.
+    """
+    return message._order  # noqa: SLF001
 
 
 def compose(

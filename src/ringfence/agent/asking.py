@@ -10,8 +10,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ringfence._messages import Message, Model, ModelReply, ModelRequest, ToolCall, own_copy
-from ringfence._messages.protocol import copy_json
+from ringfence._messages import (
+    Message,
+    Model,
+    ModelReply,
+    ModelRequest,
+    ToolCall,
+    copy_nested,
+    own_copy,
+    partial_reply,
+)
 from ringfence._runtime.data import taken_over
 from ringfence._runtime.substitute import substitute
 from ringfence.agent.hooks import wrapped
@@ -138,7 +146,7 @@ class Asking(Run):
             answer = within(quota, self.ctx, model, request) if quota else model.respond(request)
             reply = await answer
         except (ModelError, asyncio.CancelledError) as error:
-            if isinstance(part := getattr(error, "partial", None), ModelReply):
+            if part := partial_reply(error):
                 meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
                 # What a hook keeps from the reader, it has not checked yet.
                 self.cut = "" if self.spec.on_model else part.message.content
@@ -203,9 +211,11 @@ def _tidied(message: Message, used: set[str]) -> Message:
             except (ValueError, TypeError):
                 pass  # It stays text, and the tool reports what is wrong with it.
         else:
-            arguments = copy_json(arguments)
-        calls.append(ToolCall(call.name, arguments, call_id, call.extra and copy_json(call.extra)))
-    m, extra = message, message.extra and copy_json(message.extra)
+            arguments = copy_nested(arguments)
+        calls.append(
+            ToolCall(call.name, arguments, call_id, call.extra and copy_nested(call.extra))
+        )
+    m, extra = message, message.extra and copy_nested(message.extra)
     return Message(m.role, m.content, tuple(calls), None, False, (), m.reasoning, extra)
 
 

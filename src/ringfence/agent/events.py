@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import deque
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from pydantic_core import to_jsonable_python
@@ -85,20 +86,19 @@ else:
     SomeEvent = Event
 
 
-def plain(value: object) -> Any:
-    """A copy made of JSON values."""
+def plain(value: object, *, strict: bool = False) -> Any:
+    """A copy made of JSON values. What has no JSON form becomes text or, if `strict`, raises."""
     if isinstance(value, str):
         return value
+    convert = partial(to_jsonable_python, fallback=None if strict else str)
     try:
         # Python's encoder goes first, since pydantic's refuses a lone surrogate.
-        text = json.dumps(value, default=_jsonable)
+        text = json.dumps(value, default=convert)
     except TypeError:  # A key that is not text.
-        text = json.dumps(_jsonable(value))
+        if strict:
+            raise
+        text = json.dumps(convert(value))
     return json.loads(text, parse_constant=lambda _: None)  # A browser cannot parse NaN.
-
-
-def _jsonable(value: object) -> Any:
-    return to_jsonable_python(value, fallback=str)
 
 
 class Narrator:

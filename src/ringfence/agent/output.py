@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from ringfence._messages.protocol import copy_json
+from ringfence._messages import copy_nested
 from ringfence.errors import UsageError
 from ringfence.tools.arguments import explain
 
@@ -29,7 +29,7 @@ class OutputType:
 
     def schema(self) -> Any:
         """A copy of the JSON schema, for one request."""
-        return copy_json(self._schema)
+        return copy_nested(self._schema)
 
     def parse(self, text: str) -> tuple[Any, str | None]:
         """The value, or else the correction to send to the model."""

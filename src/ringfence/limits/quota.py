@@ -11,7 +11,7 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any, Literal, Self, TypeAlias
 
-from ringfence._messages import Model, ModelReply, ModelRequest
+from ringfence._messages import Model, ModelReply, ModelRequest, keep_partial, partial_reply
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.frozen import Shared
 from ringfence.context import RequestContext, Usage
@@ -135,7 +135,7 @@ class Quota(Shared):
         try:
             reply = await model.respond(request)
         except BaseException as error:
-            entry = settle(getattr(error, "partial", None))
+            entry = settle(partial_reply(error))
             if isinstance(error, Exception | CancelledError):
                 await entry.wait(None if isinstance(error, Exception) else GRACE_SECONDS)
             raise
@@ -145,7 +145,7 @@ class Quota(Shared):
         try:
             await settle(reply).wait()
         except CancelledError as error:
-            error.partial = reply  # type: ignore[attr-defined]
+            keep_partial(error, reply)
             raise
         if max_cost is not None and reply.cost is None:
             raise UsageError(

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Self
 
-from ringfence._messages import Kind, Model, ModelReply, ModelRequest
+from ringfence._messages import Kind, Model, ModelReply, ModelRequest, keep_partial, partial_reply
 from ringfence.errors import ModelError, UsageError
 from ringfence.models.names import ModelNames, check_name
 from ringfence.models.prices import added, members, priced
@@ -99,16 +99,16 @@ async def ask_each(
             reply = await attempt(member, replace(request, model=member, emit=watcher and emit))
             return added(priced(reply, member), wasted)
         except (ModelError, CancelledError) as error:
-            if partial := getattr(error, "partial", None):
+            if partial := partial_reply(error):
                 wasted = added(priced(partial, member), wasted)
             if shown or isinstance(error, CancelledError):
                 if wasted:
-                    error.partial = wasted  # type: ignore[union-attr]
+                    keep_partial(error, wasted)
                 raise
             errors.append(error)
     causes = " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
     # A prompt that one of them might take later must not be given up for another's refusal.
     last = next((e for e in errors[::-1] if e.code not in ("refused", "too_long")), errors[-1])
     failed = ModelError(f"Every model failed. {causes}", status=errors[-1].status, code=last.code)
-    failed.partial = wasted
+    keep_partial(failed, wasted)
     raise failed from errors[-1]

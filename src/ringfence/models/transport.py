@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn, Self
 from urllib.parse import SplitResult, parse_qsl
 
-from ringfence._messages import ModelReply, ModelRequest, ModelSettings, own_copy
+from ringfence._messages import ModelReply, ModelRequest, ModelSettings, keep_partial, own_copy
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import ModelError, UsageError
@@ -142,10 +142,10 @@ class HttpModel(ABC):
         except Failure as failure:
             text = failure.explain(repr(self), failure.attempts, self._secrets(headers, pools))
             error = ModelError(text, status=failure.status, code=failure.code)
-            error.partial = attempts.spent
+            keep_partial(error, attempts.spent)
         except (asyncio.CancelledError, ModelError) as passing:
             if attempts.spent:
-                passing.partial = attempts.spent  # type: ignore[union-attr]
+                keep_partial(passing, attempts.spent)
             raise
         else:
             if attempts.turn is not turn and len(self._lessons) < _MOST_LESSONS:

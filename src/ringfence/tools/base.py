@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import ValidationError
 
-from ringfence._messages.protocol import copy_json
+from ringfence._messages import copy_nested
 from ringfence._runtime.frozen import Frozen
 from ringfence._runtime.pool import FairPool
 from ringfence.context import inner
@@ -47,11 +47,11 @@ class BaseTool(Frozen):
         """The JSON schema of the arguments."""
         if (read := drafts.get()) is None:
             return (
-                cast("Mapping[str, Any]", copy_json(self._schema)) if self._lent else self._schema
+                cast("Mapping[str, Any]", copy_nested(self._schema)) if self._lent else self._schema
             )
         ctx = inner.get_current()
         if (key := (id(self), ctx and ctx.owner)) not in read:
-            read[key] = copy_json(self._schema), self  # Held, so that its id is not reused.
+            read[key] = copy_nested(self._schema), self  # Held, so that its id is not reused.
         return cast("Mapping[str, Any]", read[key][0])
 
     def _with(self, **changes: object) -> Self:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from traceback import format_exception
 from typing import Any
 
+from ringfence._messages import order_of
 from ringfence._runtime.data import copy_error, fresh
 from ringfence.agent.results import RunResult
 from ringfence.errors import ModelError, RingfenceError
@@ -58,6 +59,6 @@ def sharing(result: RunResult[Any], kept: Iterable[RunResult[Any]]) -> RunResult
         # The ends tell one conversation from another without reading it all.
         if end and old[0] == new[0] and old[end - 2 : end] == new[end - 2 : end]:
             pairs = zip(old, new, strict=False)
-            same = (a if a == b and a.order == b.order else b for a, b in pairs)
+            same = (a if a == b and order_of(a) == order_of(b) else b for a, b in pairs)
             return replace(result, messages=(*same, *new[end:]))
     return result

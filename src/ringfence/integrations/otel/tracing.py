@@ -12,7 +12,7 @@ from typing import Any
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from ringfence._messages import Kind, Message, ModelReply, ModelRequest, ToolCall
+from ringfence._messages import Kind, Message, ModelReply, ModelRequest, ToolCall, partial_reply
 from ringfence.agent import Agent, Hook, RunResult
 from ringfence.agent.inner import spec
 from ringfence.context import RequestContext
@@ -103,7 +103,7 @@ class Tracing(Hook):
             try:
                 reply = await proceed(replace(request, emit=emit) if watcher else request)
             except (ModelError, asyncio.CancelledError) as error:
-                if isinstance(cut := getattr(error, "partial", None), ModelReply):
+                if cut := partial_reply(error):
                     self._book(step, cut, request, began)
                 raise
             self._book(step, reply, request, began)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, PlainTextResponse
 
-from ringfence._messages.protocol import copy_json
+from ringfence._messages import copy_nested
 from ringfence.errors import UsageError
 from ringfence.integrations.guard import App, Receive, Scope, Send
 from ringfence.tools.arguments import explain
@@ -31,7 +31,7 @@ class ProtectedResource:
         except ValidationError as error:
             raise UsageError(f"oauth is not valid: {explain(error)}. {example}") from None
         # As they were given: clients compare an issuer letter for letter.
-        self._fields = {"bearer_methods_supported": ["header"], **copy_json(dict(fields))}
+        self._fields = {"bearer_methods_supported": ["header"], **copy_nested(dict(fields))}
         self._scopes = self._fields.get("scopes_supported") or []
         words = [*self._scopes, self._fields.get("resource", "/")]
         if not all(isinstance(word, str) and re.fullmatch(_PLAIN, word) for word in words):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ringfence._messages import File, Image, Message, ToolSpec
+from ringfence._messages import File, Image, Message, ToolSpec, order_of
 from ringfence.errors import UsageError
 from ringfence.models.formats import schemas
 from ringfence.models.formats.families import Claude, claude
@@ -123,7 +123,7 @@ def _blocks(turn: Turn, message: Message) -> list[Json]:
         found = parts(
             message, turn.request, lambda p: turn.sees if isinstance(p, Image) else is_pdf(p)
         )
-        if not message.order:  # Anthropic advises pictures first, where the user has not said.
+        if not order_of(message):  # Anthropic advises pictures first, where the user has not said.
             found.sort(key=lambda part: isinstance(part, str))
         blocks = [block for part in found for block in _part(part)]
     else:
