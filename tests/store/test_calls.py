@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from ringfence import RequestContext
-from ringfence.store import Write, calls, database, open_store
+from ringfence.store import Write, calls, database, inner, open_store
 from ringfence.store.inner import Change, Key, journals
 from ringfence.store.turns import Turns
 from tests.services import until
@@ -119,7 +119,7 @@ async def test_a_flood_of_commits_keeps_its_order_and_a_cancelled_delete_goes_on
     flood = [asyncio.ensure_future(books.commit(change)) for change in changes]
     await asyncio.sleep(0)
     books.commit_sync(Change(key=key))
-    assert lite.get(*key).version == 16
+    assert lite.get(*key).version == inner.ALONE
     for _ in range(2):
         flood.pop().cancel()
     await asyncio.gather(*flood)

@@ -144,11 +144,16 @@ class DurableRuns(Shared):
             )
         chat = None if conversation is None else checked_name("conversation", conversation)
         opened = Opened(agent.name, urandom(8).hex(), self._keep, chat, as_message(prompt))
-        sent = bool(self._outbox)
-        with ctx.bind():  # The store shares its threads by the current owner.
-            story, ready = await open_run(
-                self._crew, self._here(), key, opened, ctx.snapshot(), if_busy, sent, *served
-            )
+        sent, request = bool(self._outbox), ctx.snapshot()
+        door = self._books.journals.arrivals(key.owner)
+        await door.enter()
+        try:
+            with ctx.bind():  # The store shares its threads by the current owner.
+                story, ready = await open_run(
+                    self._crew, self._here(), key, opened, request, if_busy, sent, *served
+                )
+        finally:
+            door.leave()
         if ready:
             await self._hand_on(key)
         return story

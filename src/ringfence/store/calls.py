@@ -34,15 +34,19 @@ class Calls:
         self._nested = FairPool(1000, "ringfence-store")
         self._lock = threading.Lock()
         self._running = Counter[str | None]()
-        self._doors = Doors(THREADS)
+        self._doors = Doors(THREADS, THREADS)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         self._nested.shutdown(wait=False)
 
     async def run(self, fn: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
-        async with self._doors.of(owner := _owner(args)):
+        door = self._doors.of(owner := _owner(args))
+        await door.enter()
+        try:
             return await self._on_thread(owner, partial(fn, *args, **kwargs))
+        finally:
+            door.leave()
 
     async def _on_thread(self, owner: str | None, fn: Callable[[], T]) -> T:
         cancelled = False

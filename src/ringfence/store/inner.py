@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import LimitError, UsageError
 from ringfence.store.base import MAX_KEY_BYTES, Store, checked, encode
-from ringfence.store.doors import Doors
+from ringfence.store.doors import Door, Doors
 from ringfence.store.erasure import CREDENTIALS, Erased
 from ringfence.store.heads import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.journal.backend import Backend, Job
@@ -31,6 +31,7 @@ from ringfence.store.sql import SqlStore
 __all__ = [
     "CREDENTIALS",
     "Change",
+    "Door",
     "Erased",
     "Head",
     "Held",
@@ -45,7 +46,8 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-COMMITS = 16  # of one owner's records, that one event loop has queued or under way
+# One owner's commits at once, from one event loop. Others wait for a batch of these to end.
+ALONE, BESIDE_OTHERS = 64, 4
 
 
 class Journals:
@@ -64,7 +66,7 @@ class Journals:
         self._listeners: weakref.WeakKeyDictionary[Any, Callable[[Any, str], object]]
         self._listeners = weakref.WeakKeyDictionary()
         self._served = ""
-        self._doors = Doors(COMMITS)
+        self._doors = Doors(ALONE, BESIDE_OTHERS)
         self._attached: dict[object, Any] = {}
 
     def lease(self, key: Key, seconds: float, on_lost: Callable[[], object] | None = None) -> Lease:
@@ -77,35 +79,33 @@ class Journals:
         When it is cancelled it returns at once. If it has begun, or releases or deletes, it goes
         on, and the owner's later commits follow it. A lease that it takes is then given back.
         """
-        job = self._job(changes)
-        # Durable runs have their own limit, and would hold their places while they waited here.
-        if not job.writes or changes[0].entries:
-            return await self._commit(job)
-        door = self._doors.of(job.owner)
-        try:
-            await door.acquire()
-        except asyncio.CancelledError:
-            if any(change.release or change.delete for change in changes):
-                self._committers.get().submit(job)
-                self._committers.get().abandon(job)
-            raise
-        try:
-            await self._commit(job)
-        finally:
-            door.release()
-
-    async def _commit(self, job: Job) -> None:
-        if self._backend.threads:
-            job.waiter = asyncio.get_running_loop().create_future()
-        self._committers.get().submit(job)
-        if job.waiter:
+        job, committer = self._job(changes), self._committers.get()
+        if not self._backend.threads:
+            committer.submit(job)
+        else:
+            door = self._doors.of(job.owner)
             try:
+                await door.enter()
+            except asyncio.CancelledError:
+                if any(change.release or change.delete for change in changes):
+                    committer.submit(job)
+                    committer.abandon(job)
+                raise
+            try:
+                job.waiter = asyncio.get_running_loop().create_future()
+                committer.submit(job)
                 await job.waiter
             except BaseException:
-                self._committers.get().abandon(job)
+                committer.abandon(job)
                 raise
+            finally:
+                door.leave()
         if job.error:
             raise job.error
+
+    def arrivals(self, owner: str) -> Door:
+        """Where new work waits until its first commit, so that work under way ends first."""
+        return self._doors.of(owner, "arrivals")
 
     def commit_sync(self, *changes: Change) -> None:
         if error := self.commit_soon(*changes).result():

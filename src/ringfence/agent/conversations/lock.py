@@ -18,7 +18,7 @@ from ringfence.agent.state import Entry, State
 from ringfence.context import RequestContext, active_document, active_model, inner
 from ringfence.errors import ConflictError, NotFoundError, StoreError
 from ringfence.store import Store
-from ringfence.store.inner import Change, Erased, Key, Lease, attached, erased_at, journals
+from ringfence.store.inner import Change, Door, Erased, Key, Lease, attached, erased_at, journals
 
 # How long a dead worker keeps a conversation locked, at most and at least.
 LEASE_SECONDS, _SHORTEST_LEASE = 10.0, 0.5
@@ -74,6 +74,7 @@ class Hold(Journal):
         self._taken = self._locked = False
         self._writer: Writer | None = None
         self._lease: Lease | None = None
+        self._door: Door | None = None
         self._renewal: asyncio.TimerHandle | None = None
 
     async def open(self, ctx: RequestContext, stop: Callable[[], None]) -> State:
@@ -82,6 +83,9 @@ class Hold(Journal):
             await asyncio.wait([asyncio.wrap_future(late)], timeout=LATE_SECONDS)
         self._owner, self._taken = kept.take(ctx), True
         if store is not None:
+            door = journals(store).arrivals(self._owner)
+            await door.enter()
+            self._door = door
             kept.know(await store.call(kept.stored.read, store, self._owner))
             if kept.stored.reserved:
                 raise busy()
@@ -160,6 +164,7 @@ class Hold(Journal):
             except ConflictError as error:
                 raise busy() from error
             self._locked = not release
+            self._make_room()
             self._renew_in(max(kept.lease / 3, 0.05) if holder else None)
         kept.know(stored)
 
@@ -170,7 +175,13 @@ class Hold(Journal):
         if seconds is not None and self._writer is not None:
             self._renewal = asyncio.get_running_loop().call_later(seconds, self._writer.touch)
 
+    def _make_room(self) -> None:
+        door, self._door = self._door, None
+        if door is not None:
+            door.leave()
+
     def _let_go(self) -> None:
+        self._make_room()
         self._renew_in(None)
         if self._lease is not None:
             self._lease.drop()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import copy
 import threading
-from collections import Counter
-from collections.abc import Hashable
 from contextvars import Context
 from time import monotonic, sleep
 
@@ -18,7 +16,6 @@ from ringfence.store.journal.heartbeat import Heartbeat
 from ringfence.store.waits import impatient, may_pass
 
 IDLE_SECONDS = 0.25
-SHARE = 6  # one owner's jobs in a batch, while other owners are writing too
 CLOSE_SECONDS = 1.0
 
 
@@ -34,7 +31,6 @@ class Committer:
         self._queue = FairQueue[Job]()
         self._busy: set[str] = set()
         self._threads = self._idle = 0
-        self._latest, self._shared_until = "", 0.0  # Who asked last, and until when others count.
         self._finishing = self._closing = False
 
     def submit(self, job: Job) -> None:
@@ -46,9 +42,6 @@ class Committer:
             if job.owner not in self._busy:
                 self._call_thread()
             self._queue.push(job.owner, job)
-            if job.owner != self._latest:
-                self._shared_until = monotonic() + 1 if self._latest else 0.0
-                self._latest = job.owner
 
     def _call_thread(self) -> None:
         if self._idle:
@@ -112,13 +105,9 @@ class Committer:
 
     def _take(self) -> list[Job]:
         jobs: list[Job] = []
-        taken = Counter[Hashable]()
-        # Others wait for a batch to end, so a large one is only for an owner who is alone.
-        share = SHARE if monotonic() < self._shared_until else self._backend.batch_size
         while len(jobs) < self._backend.batch_size and (
-            turn := self._queue.pop(lambda owner: owner not in self._busy and taken[owner] < share)
+            turn := self._queue.pop(lambda owner: owner not in self._busy)
         ):
-            taken[turn[0]] += 1
             jobs.append(turn[1])
         return jobs
 
