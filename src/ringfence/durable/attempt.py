@@ -18,7 +18,7 @@ from ringfence.agent.inner import spec
 from ringfence.agent.journal import Paused, Writer
 from ringfence.agent.loop import Loop
 from ringfence.agent.problems import problem_of
-from ringfence.agent.state import Ended
+from ringfence.agent.state import Ended, Started
 from ringfence.context import RequestContext, active_document, active_model, inner
 from ringfence.durable.books import Books
 from ringfence.durable.format import (
@@ -108,7 +108,9 @@ class Attempt:
     def write(self, entry: Stored, path: Path = ()) -> None:
         if not self._over:
             self._unsaved.append(dump(entry, path, self.story.opened.prompt))
-            self._writer.touch()
+            # The prompt is stored already, so with no hook to change it the start can wait.
+            if path or self._scope.hooked or not isinstance(entry, Started):
+                self._writer.touch()
 
     async def saved(self) -> None:
         await self._writer.saved()
