@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import multiprocessing
+import queue
+import sqlite3
 import threading
 import time
 from contextlib import closing
@@ -19,6 +21,17 @@ from ringfence.store.waits import unavailable
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 
 ECHO = agent_of(said)
+
+
+class Broker:
+    def __init__(self):
+        self.sent = queue.SimpleQueue()
+
+    def _bind(self, runs):
+        pass
+
+    def _send(self, owner, id):
+        self.sent.put(id)
 
 
 @pytest.fixture
@@ -45,6 +58,24 @@ async def test_damaged_runs_hold_up_no_other_and_are_not_tried_at_each_sweep(
     assert sum(record.levelname == "ERROR" for record in caplog.records) == 3
     assert [run.id for run in await runs.list(ada())] == ["whole"]
     assert "'a' is left out of the list" in caplog.text
+
+
+@pytest.mark.parametrize("sent", [False, True])
+async def test_a_damaged_head_holds_up_no_other_run(tmp_path, sent):
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        for id in ("broken", "whole"):
+            await DurableRuns(store, [ECHO]).start(ada(), ECHO, "go", id=id)
+        with closing(sqlite3.connect(tmp_path / "db")) as db, db:
+            db.execute("UPDATE ringfence_heads SET data = ? WHERE id = ?", (b"{no", b"broken"))
+        runs, broker = DurableRuns(store, [ECHO]), Broker()
+        async with DurableRuns(store, [ECHO], engine=broker) if sent else runs:
+            if sent:
+                assert await asyncio.to_thread(broker.sent.get, timeout=10) == "whole"
+            else:
+                assert (await runs.wait(ada(), "whole")).result.output == "go"
+        assert [run.id for run in await runs.list(ada())] == ["whole"]
+        with pytest.raises(StoreError, match="The head of the run 'broken' is damaged"):
+            await runs.get(ada(), "broken")
 
 
 async def test_runs_whose_conversations_are_busy_hold_up_no_other(memory, monkeypatch):

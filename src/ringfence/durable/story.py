@@ -46,10 +46,9 @@ class Story:
             try:
                 self.add(*stored.load(text, self.opened.prompt if self.length else None))
             except (ValueError, TypeError, LookupError, AttributeError) as error:
-                raise stored.Unreadable(
-                    f"Entry {self.length + 1} of the run {self.key.id!r} is damaged. Restore the "
-                    "database from a backup."
-                ) from error
+                raise self._damaged(f"Entry {self.length + 1}") from error
+        if not head.data:
+            raise self._damaged("The head")
         return self
 
     def add(self, entry: stored.Stored, path: stored.Path = ()) -> None:
@@ -96,6 +95,11 @@ class Story:
         """Put the conversation's messages before the run's own."""
         self.state.history[: self.state.earlier] = earlier
         self.state.earlier = len(earlier)
+
+    def _damaged(self, part: str) -> stored.Unreadable:
+        return stored.Unreadable(
+            f"{part} of the run {self.key.id!r} is damaged. Restore the database from a backup."
+        )
 
     def _withdraw(self) -> None:
         if any(self.narrator.shown.values()):

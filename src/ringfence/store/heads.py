@@ -10,7 +10,7 @@ from secrets import randbits
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ringfence.errors import ConflictError, StoreError
+from ringfence.errors import ConflictError
 from ringfence.store.base import Write
 
 
@@ -126,8 +126,9 @@ class Row(NamedTuple):
         try:
             data = json.loads(self.data)
         except ValueError:
-            problem = f"The {key.kind} {key.id!r} is damaged. Restore the database from a backup."
-            raise StoreError(problem) from None
+            data = None
+        # A damaged head has no data, and its reader says so. To raise would spoil a whole page.
+        data = data if isinstance(data, dict) else {}
         return Head(key, *self[1:5], data, self.expires > now, self.due <= now)
 
 
