@@ -179,9 +179,10 @@ class GitHub:
                     request = session.request(
                         method, pools.url / path, json=sent, headers=headers, allow_redirects=False
                     )
-                    async with await pools.wait(request, inf) as response:
+                    async with await pools.answer(request, inf) as answer:
+                        response = answer.response
                         body = b""
-                        while len(body) <= MAX_BODY and (chunk := await pools.read(response, inf)):
+                        while len(body) <= MAX_BODY and (chunk := await answer.read(inf)):
                             body += chunk
                         return response.status, response.headers, body
         except TimeoutError:

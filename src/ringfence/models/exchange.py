@@ -14,9 +14,8 @@ from ringfence.models.formats.reader import Reader
 from ringfence.models.formats.turn import Turn
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
-
     from ringfence.models.pool import Pools
+    from ringfence.models.waiting import Answer
 
 _EXCERPT_BYTES = 64 << 10
 _LINGER = 0.25  # Seconds to wait for a finished body's end, so that its connection can be reused.
@@ -45,14 +44,15 @@ class Exchange:
         url, headers, body, _ = self._post
         with pools.current() as session:
             post = session.post(url, data=body, headers=headers, allow_redirects=False)
-            async with await pools.wait(post, self._idle_timeout) as response:
+            async with await pools.answer(post, self._idle_timeout) as answer:
+                response = answer.response
                 if seconds := spent_for(response.headers):
                     hold(seconds)
                 if response.status >= 300:
-                    text = await self._excerpt(pools, response)
+                    text = await self._excerpt(answer)
                     raise Failure.of_response(response.status, response.headers, text)
                 self.begun = True
-                await self._stream(pools, response)
+                await self._stream(answer)
         try:
             message = self.reader.finish()
         except _MISSHAPEN as error:
@@ -60,16 +60,16 @@ class Exchange:
         await self._show()
         return message
 
-    async def _excerpt(self, pools: Pools, response: ClientResponse) -> bytes:
+    async def _excerpt(self, answer: Answer) -> bytes:
         text, end = b"", time.monotonic() + min(self._idle_timeout, 5.0)
         with suppress(Failure):
             while len(text) < _EXCERPT_BYTES and (
-                chunk := await pools.read(response, end - time.monotonic())
+                chunk := await answer.read(end - time.monotonic())
             ):
                 text += chunk
         return text[:_EXCERPT_BYTES]
 
-    async def _stream(self, pools: Pools, response: ClientResponse) -> None:
+    async def _stream(self, answer: Answer) -> None:
         reader, start, events = self.reader, b"", 0
         parser, seen, end = reader.framing(), -1, 0.0
         while not reader.done:
@@ -77,7 +77,7 @@ class Exchange:
             if reader.progress != seen:  # Pings, and bytes that finish no event, buy no time.
                 seen, end = reader.progress, now + self._idle_timeout
             try:
-                chunk = await pools.read(response, end - now)
+                chunk = await answer.read(end - now)
             except Failure:
                 if reader.stop:  # Only the token counts can be missing.
                     self.broken = True
@@ -103,14 +103,14 @@ class Exchange:
             if not chunk:
                 break
         if not reader.stop:
-            if not events and start.strip() and response.content_type != "text/event-stream":
+            if not events and start.strip() and answer.response.content_type != "text/event-stream":
                 fix = "Check that base_url is the API's address, and that the server can stream."
                 raise Failure("did not send a stream", fix, said=gist(start), status=200)
             fix = "Try again, and check the server's log."
             raise Failure("ended its stream before the reply was finished", fix, retry=True)
-        if not response.content.is_eof():
+        if not answer.response.content.is_eof():
             with suppress(Failure):
-                await pools.read(response, _LINGER)
+                await answer.read(_LINGER)
 
     async def _show(self) -> None:
         pieces = self.reader.pieces

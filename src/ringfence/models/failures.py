@@ -75,6 +75,17 @@ _CAUSES = (
 _CODES = MappingProxyType(
     dict.fromkeys((401, 402, 403), "model_auth") | {413: "too_long", 429: "rate_limited"}
 )
+# The headers that say how much is left of an allowance, and when it is whole again.
+_ALLOWANCES = tuple(
+    (header.format("remaining"), header.format("reset"))
+    for header in (
+        "x-ratelimit-{}-requests",
+        "x-ratelimit-{}-tokens",
+        "anthropic-ratelimit-requests-{}",
+        "anthropic-ratelimit-input-tokens-{}",
+        "anthropic-ratelimit-output-tokens-{}",
+    )
+)
 
 
 class Failure(Exception):
@@ -208,16 +219,12 @@ def _duration(text: str) -> float:
 def spent_for(headers: Mapping[str, str]) -> float:
     """Seconds for which the rate-limit headers say that nothing more will be taken."""
     longest = 0.0
-    for form, kinds in (
-        ("x-ratelimit-{1}-{0}", ("requests", "tokens")),
-        ("anthropic-ratelimit-{0}-{1}", ("requests", "input-tokens", "output-tokens")),
-    ):
-        for kind in kinds:
-            if headers.get(form.format(kind, "remaining")) == "0":
-                reset = headers.get(form.format(kind, "reset"), "")
-                with suppress(ValueError, OverflowError):
-                    is_time = "T" in reset
-                    when = datetime.fromisoformat(reset).timestamp() if is_time else 0.0
-                    longest = max(longest, when - time.time() if is_time else _duration(reset))
+    for remaining, resets in _ALLOWANCES:
+        if headers.get(remaining) == "0":
+            reset = headers.get(resets, "")
+            with suppress(ValueError, OverflowError):
+                is_time = "T" in reset
+                when = datetime.fromisoformat(reset).timestamp() if is_time else 0.0
+                longest = max(longest, when - time.time() if is_time else _duration(reset))
     # The reset is when the whole allowance is back. Some of it comes back sooner.
     return min(longest, 2.0)

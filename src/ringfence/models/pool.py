@@ -1,4 +1,4 @@
-"""Connection pools, one for each event loop. Only this module loads aiohttp."""
+"""Connection pools, one for each event loop. Only this module and `waiting` load aiohttp."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import aiohttp
-from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from ringfence._runtime.steps import await_in
 from ringfence.errors import UsageError
-from ringfence.models.failures import Failure
+from ringfence.models.waiting import Answer, answer
 
-T = TypeVar("T")
+# asyncio asks for 256 KiB at each read. The C library maps and unmaps a block of that size, which
+# is a fifth of the cost of a streamed token.
+_READ_BYTES = 64 << 10
 
 
 class Pools:
@@ -57,25 +58,11 @@ class Pools:
             pool = self._table[loop] = Pool(session, loop, self._table)
         return pool
 
-    async def wait(self, awaitable: Awaitable[T], patience: float) -> T:
-        """Wait for the server. Only this counts as idle time: a slow watcher does not."""
-        try:
-            async with asyncio.timeout(None) as timer:
-                # Even when cancelled, a timer keeps its context until the loop next tidies up.
-                Context().run(timer.reschedule, asyncio.get_running_loop().time() + patience)
-                return await awaitable
-        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
-            cause, fix, retry = _diagnose(error)
-            # The whole text of a response error would quote the proxy's URL, password and all.
-            said = error.message if isinstance(error, aiohttp.ClientResponseError) else error
-            raise Failure(cause, fix, retry=retry, said=said) from None
-
-    async def read(self, response: aiohttp.ClientResponse, patience: float) -> bytes:
-        """The next bytes of a body, or `b""` at its end."""
-        content = response.content
-        if content.is_eof() and not content.exception():  # It is all here, so spare the timer.
-            return Context().run(content.read_nowait)
-        return await self.wait(await_in(Context(), content.readany()), patience)
+    def answer(
+        self, request: Awaitable[aiohttp.ClientResponse], patience: float
+    ) -> Awaitable[Answer]:
+        """`waiting.answer`, for callers that must not load aiohttp when they are imported."""
+        return answer(request, patience)
 
     async def aclose(self) -> None:
         """Close every loop's pool, each once its requests have ended."""
@@ -90,6 +77,12 @@ class _Connector(aiohttp.TCPConnector):
     def __init__(self, **options: Any) -> None:
         self._process = os.getpid()
         super().__init__(**options)
+
+    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **options)
+        if hasattr(transport := connection.transport, "max_size"):
+            transport.max_size = _READ_BYTES  # type: ignore[union-attr]
+        return connection
 
     def __del__(self, *args: Any) -> None:
         if self._process == os.getpid():
@@ -205,20 +198,3 @@ def _trust() -> ssl.SSLContext | bool:
         return ssl.create_default_context(cafile=path, capath=os.environ.get("SSL_CERT_DIR"))
     except OSError as error:
         raise UsageError(f"Cannot load {name}: {error}. Point it at a PEM file.") from error
-
-
-def _diagnose(error: Exception) -> tuple[str, str, bool]:
-    """A network error's cause, its fix, and whether another attempt may help."""
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return "did not accept a connection in time", "Check base_url and connect_timeout.", True
-    if isinstance(error, TimeoutError):
-        return "went silent", "If the model is only slow, raise idle_timeout.", True
-    if isinstance(error, aiohttp.ClientSSLError):
-        fix = "Check base_url's scheme. For a private authority, set SSL_CERT_FILE."
-        return "failed the TLS handshake", fix, False
-    if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
-        return "cannot be reached through the proxy", "Check HTTPS_PROXY and NO_PROXY.", False
-    if isinstance(error, aiohttp.ClientConnectorError):
-        reset = isinstance(error.os_error, ConnectionResetError)
-        return "cannot be reached", "Check that the server is running at that address.", reset
-    return "broke off its reply", "Try again, and check the server's log.", True

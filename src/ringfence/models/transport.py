@@ -112,7 +112,8 @@ class HttpModel(ABC):
     def _post(self, turn: Turn, headers: dict[str, str]) -> Post: ...
 
     def _at(self, path: str) -> str:
-        return self._url._replace(path=self._url.path + path).geturl()
+        url = self._url
+        return f"{url.scheme}://{url.netloc}{url.path}{path}{url.query and '?'}{url.query}"
 
     def _answered(self, turn: Turn) -> None:  # noqa: B027
         """A subclass may note what got through."""

@@ -53,7 +53,7 @@ class Seen:
         return repr(self._model)
 
     def __getattr__(self, name: str) -> Any:  # Its name, provider and price.
-        if name.startswith("_"):
+        if name.startswith("__") or name == "_model":
             raise AttributeError(name)
         return getattr(self._model, name)
 

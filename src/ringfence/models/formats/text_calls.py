@@ -18,11 +18,12 @@ _OPENINGS = (
     *_MARKS,
     *(fence + start for fence in ("", "```", "```json") for start in ('{"name"', '[{"name"')),
 )
+_BEGUN = frozenset(opening[:end] for opening in _OPENINGS for end in range(len(opening)))
 
 
 def may_open(start: str) -> bool:
     """Whether a reply that starts so (white space aside) may be a call, and should not be shown."""
-    return any(start.startswith(opening) or opening.startswith(start) for opening in _OPENINGS)
+    return start.startswith(_OPENINGS) or start in _BEGUN
 
 
 def recover(text: str, tools: tuple[ToolSpec, ...]) -> tuple[str, tuple[ToolCall, ...]]:
