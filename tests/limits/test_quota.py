@@ -13,7 +13,8 @@ from ringfence.limits import Quota, ledger
 from ringfence.limits import quota as module
 from ringfence.models import FallbackModel, ModelReply, Price, ScriptedModel
 from ringfence.store import Write, open_store
-from tests.models.server import FakeServer, Turn
+from tests.durable.kit import finished
+from tests.models.server import FakeServer, Raw, Turn, chunk, sse
 from tests.services import until
 
 DOLLAR = Price(input=10_000, output=0)  # for one `reply()`
@@ -190,6 +191,37 @@ async def test_a_call_is_settled_in_its_own_period_and_old_ones_go(store, clock)
     await run(quota)
     (record,) = store.export("ada")["records"]
     assert {*record["data"]["periods"]} == {"2026-12-26", "2026-12-27"}
+
+
+async def test_a_worker_whose_clock_is_far_ahead_wipes_no_total(clock):
+    quota = Quota(open_store("memory:"), max_cost=2)
+    for day in ((2027, 6, 1), (2026, 12, 25), (2026, 12, 26), (2026, 12, 25), (2026, 12, 26)):
+        clock(*day)
+        await run(quota)
+    assert (await run(quota)).stop_reason == "budget"
+
+
+async def test_a_server_that_counts_no_tokens_is_not_free():
+    quota = Quota(open_store("memory:"), max_tokens=100)
+    with FakeServer(Raw(sse([chunk({"content": "x" * 400}, "stop"), "[DONE]"]))) as server:
+        async with server.model() as model:
+            assert (await run(quota, model)).usage.tokens == 0
+            assert (await run(quota, model)).problem.code == "quota"
+    assert (await spent(quota)).tokens == 105
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+async def test_a_durable_run_cannot_leave_its_quota_behind(keeps, caplog):
+    store, model = open_store("memory:"), Model()
+    quota = Quota(store, max_cost=0)
+
+    def context(snapshot):
+        return RequestContext(owner=snapshot["owner"], quota=quota if keeps else None)
+
+    ctx = RequestContext(owner="ada", quota=quota)
+    ended = await finished(store, Agent(model=model), ctx=ctx, context=context)
+    assert (ended.result.problem.code == "quota", model.calls) == (keeps, 0)
+    assert ("pass it again" in caplog.text) is not keeps
 
 
 async def test_a_call_takes_two_writes_at_most_and_a_refusal_none(sqlite, monkeypatch):

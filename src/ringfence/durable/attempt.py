@@ -34,7 +34,7 @@ from ringfence.durable.format import (
 )
 from ringfence.durable.scope import Batches, Scope
 from ringfence.durable.story import Story
-from ringfence.errors import ConflictError, ModelError, NotFoundError, StoreError
+from ringfence.errors import ConflictError, ModelError, NotFoundError, StoreError, UsageError
 from ringfence.store.inner import Change, LeaseLost
 from ringfence.store.waits import may_pass
 
@@ -156,6 +156,8 @@ class Attempt:
         story, agent = self.story, self._agent
         request = inner.claim(self._context(deepcopy(story.data["request"])), story.key.owner)
         async with request:
+            if story.data["request"].get("quota") and inner.quota(request) is None:
+                raise UsageError("The request had a quota. In context=, pass it again as quota=.")
             if self._chat is not None:
                 story.follow(self._chat.value.messages[: story.earlier])
                 if request.model is None and spec(agent).choose_model is None:

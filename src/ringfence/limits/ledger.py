@@ -11,16 +11,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
 from copy import deepcopy
-from math import inf
 from typing import Any, TypeAlias
 
 from ringfence._runtime.data import copy_error
 from ringfence._runtime.forks import PerProcess
 from ringfence._runtime.loops import call_in, wake
 from ringfence._runtime.pool import FairPool
-from ringfence.context.inner import began, get_current
 from ringfence.errors import ConflictError, StoreError, UsageError
 from ringfence.store import Store, Write
+from ringfence.store.erasure import work_began
 from ringfence.store.inner import Erased, Key, attached
 from ringfence.store.memory import MemoryStore
 
@@ -35,11 +34,11 @@ Data: TypeAlias = dict[str, Any]
 class Entry(Future[Any]):
     """One change. `apply` edits the record's data in place, and is called again after a race."""
 
-    def __init__(self, apply: Callable[[Data], object]) -> None:
+    def __init__(self, owner: str, apply: Callable[[Data], object]) -> None:
         super().__init__()
         self.apply = apply
         self.context = copy_context()
-        self.began = inf if (ctx := get_current()) is None else began(ctx)
+        self.began = work_began(owner)
 
     async def wait(self, seconds: float | None = None) -> None:
         """Wait until it is done. A caller that leaves does not withdraw it."""
@@ -90,7 +89,7 @@ def _ledgers() -> PerProcess[Ledger]:
 
 def enter(store: Store, key: Key, apply: Callable[[Data], object]) -> Entry:
     """Queue a change to a record. It needs no event loop."""
-    entry = Entry(apply)
+    entry = Entry(key.owner, apply)
     if isinstance(store, MemoryStore):
         _make(store, key, [entry])
     else:

@@ -19,6 +19,7 @@ from ringfence.context.amounts import dollars
 from ringfence.errors import QuotaSpent, UsageError
 from ringfence.limits.ledger import GRACE_SECONDS, Data, Entry, check_store, enter
 from ringfence.models.fallback import ask_each
+from ringfence.models.formats.turn import text_tokens
 from ringfence.models.prices import estimate, expected, priced, require_price
 from ringfence.store import Store
 from ringfence.store.inner import Erased, Key
@@ -112,7 +113,10 @@ class Quota(Shared):
             real: Counts = {}
             if isinstance(reply, ModelReply):
                 r = priced(reply, model)
-                real = _counts(r.input_tokens, r.output_tokens, r.cached_tokens, r.cost)
+                used = r.input_tokens, r.output_tokens
+                if not any(used):  # A server that never counts must not be free.
+                    used = sent, text_tokens(r.message.content)
+                real = _counts(*used, r.cached_tokens, r.cost)
             change = {name: real.get(name, 0) - guess[name] for name in _COUNTS}
             entry = self._enter(ctx, partial(_correct, period, change))
             entry.add_done_callback(_report)
@@ -187,9 +191,9 @@ def _reserve(
     spent = (totals["cost"], max_cost), (totals["input"] + totals["output"], max_tokens)
     if any(most is not None and amount >= most for amount, most in spent):
         return False
-    # The latest other one stays: around the turn of a period, workers' clocks differ.
-    other = max(periods.keys() - {period}, default=None)
-    data["periods"] = {period: totals} | ({other: periods[other]} if other else {})
+    # The one before stays, as do later ones: workers' clocks differ.
+    before = max((name for name in periods if name < period), default=period)
+    data["periods"] = {name: periods[name] for name in periods if name >= before} | {period: totals}
     _correct(period, guess, data)
     return True
 
