@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from inspect import iscoroutine, ismethod
@@ -11,17 +12,13 @@ from threading import RLock
 from typing import Any
 from weakref import ref
 
-from cachetools import LRUCache
-
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.frozen import Shared
 from ringfence._runtime.steps import await_in
 from ringfence.context.builds import Build, Outcome, received
-from ringfence.context.current import building
+from ringfence.context.current import get_building
 from ringfence.context.keys import FREE_BYTES, Key, key_of, loose_key
 from ringfence.errors import UsageError
-
-_TEXT = frozenset([str])
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +47,9 @@ class PromptCache(Shared):
     def __init__(self, maxsize: int = 128, max_bytes: int = 8 << 20) -> None:
         check_limit("maxsize", maxsize, least=1)
         check_limit("max_bytes", max_bytes, least=1)
-        self._max_bytes = max_bytes
+        self._maxsize, self._max_bytes = maxsize, max_bytes
         self._lock = RLock()  # The garbage collector may end a build while this is held.
-        self._entries: LRUCache[tuple[Any, ...], Build] = LRUCache(maxsize)
+        self._entries: OrderedDict[tuple[Any, ...], Build] = OrderedDict()  # The oldest use first.
         self._pending: dict[tuple[Any, ...], Build] = {}
         self._pid = getpid()
         self._hits = self._misses = self._evictions = self._bytes = 0
@@ -66,25 +63,33 @@ class PromptCache(Shared):
 
     def get_or_build(self, build: Callable[..., str], /, *args: Hashable) -> str:
         """The text of `build(*args)`, from the cache if it is there."""
-        return self._get(build, args)
+        return self._known(build, args) or self._build(build, args)
 
-    def _get(self, build: Callable[..., str], args: tuple[Hashable, ...]) -> str:
-        # The usual hit, without the cost of working out a key.
+    def _known(self, build: Callable[..., str], args: tuple[Hashable, ...]) -> str | None:
+        """The usual hit, which needs no `key_of`. With `None`, `_build` decides."""
         for arg in args:
-            if type(arg) is not str and not (
-                type(arg) is tuple and _TEXT.issuperset(map(type, arg))
-            ):
-                break
-        else:
-            if self._misses and building.get() is None and (lock := self._lock).acquire(False):
-                try:
-                    known = self._entries[ref(build), *args].text
-                    self._hits += 1
-                    return known
-                except (KeyError, TypeError):
-                    pass
-                finally:
-                    lock.release()
+            if type(arg) is tuple:
+                for part in arg:
+                    if type(part) is not str:
+                        return None
+            elif type(arg) is not str:
+                return None
+        # It never waits: after a fork, only `_locked` can tell that nobody will release the lock.
+        if get_building() is not None or not self._lock.acquire(False):
+            return None
+        try:
+            entry = self._entries.get(key := (ref(build), args))
+            if entry is None or not entry.text:
+                return None
+            self._entries.move_to_end(key)
+            self._hits += 1
+            return entry.text
+        except TypeError:  # Nothing can refer to this builder weakly.
+            return None
+        finally:
+            self._lock.release()
+
+    def _build(self, build: Callable[..., str], args: tuple[Hashable, ...]) -> str:
         while True:
             found = self._claim(build, args, True)
             if isinstance(found, str):
@@ -125,9 +130,7 @@ class PromptCache(Shared):
             for key, pending in self._pending.copy().items():
                 if pending.made_from(loose):
                     self._pending.pop(key, None)
-            # Read through Cache, since LRUCache's own read would reorder the entries.
-            peek = super(LRUCache, self._entries).__getitem__
-            for key in [key for key in self._entries if loose in peek(key).sources]:
+            for key in [key for key, entry in self._entries.items() if loose in entry.sources]:
                 self._bytes -= self._entries.pop(key).size
 
     def clear(self) -> None:
@@ -143,7 +146,7 @@ class PromptCache(Shared):
             if self._lock.acquire(blocking=False):
                 self._lock.release()
             else:
-                self._entries, self._bytes = LRUCache(self._entries.maxsize), 0
+                self._entries, self._bytes = OrderedDict(), 0
                 self._lock = RLock()
             self._pending, self._pid = {}, getpid()
         return self._lock
@@ -153,10 +156,11 @@ class PromptCache(Shared):
     ) -> str | Build | Outcome:
         """The text, or a build that the caller must run, or another caller's build to wait for."""
         key = key_of(build, args, self._max_bytes)
-        outer: Build | None = building.get()
+        outer: Build | None = get_building()
         with self._locked():
             if (entry := self._entries.get(key.exact)) is None:
                 return self._miss(key, outer, blocking)
+            self._entries.move_to_end(key.exact)
             self._hits += 1
             if outer is not None:
                 outer.uses += (entry,)
@@ -197,8 +201,8 @@ class PromptCache(Shared):
             if self._retire(build) and build.size <= self._max_bytes:
                 entries = self._entries
                 self._bytes += build.size
-                while self._bytes > self._max_bytes or entries.currsize == entries.maxsize:
-                    self._bytes -= entries.popitem()[1].size
+                while self._bytes > self._max_bytes or len(entries) == self._maxsize:
+                    self._bytes -= entries.popitem(last=False)[1].size
                     self._evictions += 1
                 entries[build.key.exact] = build
         build.tell(text)

@@ -18,6 +18,7 @@ current: ContextVar[Any] = ContextVar("ringfence.request", default=None)
 get_current = current.get
 # The cached prompt that is being built here. Its builder sees no request.
 building: ContextVar[Any] = ContextVar("ringfence.building", default=None)
+get_building = building.get
 # Contexts that were left while a later one was current, each with the one that came before it.
 _overtaken: ContextVar[tuple[tuple[object, object], ...]] = ContextVar("ringfence.left", default=())
 _probe: ContextVar[None] = ContextVar("ringfence.probe")

@@ -18,7 +18,7 @@ class Key(NamedTuple):
 
     Attributes:
         exact: What the entry is found by. For a function with texts, or tuples of them, as its
-            arguments: `(ref(function), *arguments)`.
+            arguments: `(ref(function), arguments)`.
         loose: The same for calls that are only equal. Invalidation may forget too much by it.
         size: The bytes that `exact` keeps alive.
     """
@@ -77,7 +77,7 @@ def key_of(build: Callable[..., object], args: tuple[Hashable, ...], max_bytes: 
             whole = item if kind not in (tuple, frozenset) and _hashable(item) else None
             marks.append((kind, len(parts), whole))
             queue += parts
-    return Key(tuple(marks), loose, size)
+    return Key((marks[0], tuple(marks[1:])), loose, size)
 
 
 def _parts(item: Any) -> list[object]:

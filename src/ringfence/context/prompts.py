@@ -44,25 +44,21 @@ def cached_prompt(fn: F) -> F:
     """
     builder = _Builder(fn)
 
-    def cache() -> PromptCache:
-        if (ctx := get_current()) is not None:
-            return cast("PromptCache", ctx.prompt_cache)
-        if (build := building.get()) is not None and build.cache is not None:
-            return cast("PromptCache", build.cache)
-        raise no_context(f"The cached prompt {fn.__name__} was called")
+    def outer_cache() -> PromptCache:
+        """With no request, that of the cached prompt which is calling this one."""
+        if (build := building.get()) is None or build.cache is None:
+            raise no_context(f"The cached prompt {fn.__name__} was called")
+        return cast("PromptCache", build.cache)
 
     def call(*args: Any, **kwargs: Any) -> str:
         if kwargs or len(args) != builder.count:
             args = builder.arguments(args, kwargs)
-        # The usual case is read here: `cache()` would add a third to the cost of a hit.
-        ctx = get_current()
-        ready: PromptCache | None = (
-            None if ctx is None or ctx._closed else (ctx._root or ctx)._cache
-        )
-        return (ready or cache())._get(builder, args)
+        cache: PromptCache = outer_cache() if (ctx := get_current()) is None else ctx.prompt_cache
+        return cache._known(builder, args) or cache._build(builder, args)
 
     async def acall(*args: Any, **kwargs: Any) -> str:
-        return await cache().aget_or_build(builder, *builder.arguments(args, kwargs))
+        cache: PromptCache = outer_cache() if (ctx := get_current()) is None else ctx.prompt_cache
+        return await cache.aget_or_build(builder, *builder.arguments(args, kwargs))
 
     wrapper: Any = wraps(fn)(acall if iscoroutinefunction(fn) else call)
     wrapper._cached_builder = builder
