@@ -50,10 +50,10 @@ def test_a_cost_limit_refuses_the_turn_after_it_is_reached():
     meter = inner.meter(ctx.child(budget=Budget(max_turns=100)))
     while meter.take_turn() is None:
         meter.charge(10, 5, 2, 0.1)
-    assert (ctx.usage, ctx.usage.cost, meter.limits_cost) == (Usage(8, 0, 80, 40, 16), 0.8, True)
+    assert (ctx.usage, ctx.usage.cost, meter.limits_cost()) == (Usage(8, 0, 80, 40, 16), 0.8, True)
     meter.charge(1, 1, 0, None)
     assert (ctx.usage.cost, ctx.remaining.max_cost) == (None, 0)
-    assert not inner.meter(RequestContext(budget=Budget(max_turns=1))).limits_cost
+    assert not inner.meter(RequestContext(budget=Budget(max_turns=1))).limits_cost()
     with pytest.raises(UsageError, match="US dollars"):
         Budget(max_cost="5")
 

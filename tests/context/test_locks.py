@@ -4,7 +4,7 @@ from contextvars import Context
 
 import pytest
 
-from ringfence import PromptCache, RequestContext, Usage, active_document
+from ringfence import PromptCache, RequestContext, active_document
 from ringfence.context import inner
 from ringfence.context.builds import Build
 from ringfence.context.keys import Key
@@ -55,7 +55,6 @@ def test_overriding_and_taking_a_snapshot():
     [
         lambda ctx: ctx.usage,
         lambda ctx: ctx.remaining,
-        lambda ctx: ctx._meter.carry_in(Usage()),
         lambda ctx: ctx._meter.charge(1, 1, 0, None),
         lambda ctx: TurnQueue.of(ctx, "tool"),
     ],

@@ -191,6 +191,38 @@ async def test_the_timeout_covers_a_coroutine_that_the_function_hands_back():
         await tool(forgetful(wait), timeout=0.01).invoke(RequestContext())
 
 
+class Later:
+    def __await__(self):
+        return adouble(2).__await__()
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 60}])
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: asyncio.create_task(adouble(2)),
+        lambda: asyncio.get_running_loop().run_in_executor(None, double, 2),
+        lambda: asyncio.shield(adouble(2)),
+        Later,
+    ],
+)
+async def test_any_awaitable_that_a_tool_returns_is_awaited(start, options):
+    async def begin():
+        return start()
+
+    assert await tool(begin, **options).invoke(RequestContext()) == 4
+
+
+async def test_a_value_that_gives_itself_when_awaited_is_the_result():
+    class Row:
+        def __await__(self):
+            yield
+            return self
+
+    row = Row()
+    assert await tool(lambda: row, name="row").invoke(RequestContext()) is row
+
+
 def looped():
     def fn(): ...
 

@@ -6,61 +6,92 @@ import gc
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy, deepcopy
 from datetime import date, time, timedelta, tzinfo
 from enum import Enum
+from functools import partial
 from numbers import Number
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     EllipsisType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     NoneType,
     SimpleNamespace,
 )
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 from ringfence._runtime.frozen import Frozen
 
+T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 _FIXED = (
     *(NoneType, EllipsisType, Number, str, bytes, range, date, time, timedelta, tzinfo, Enum),
     *(PurePath, UUID, re.Pattern, type, FunctionType, BuiltinFunctionType),
 )
-_HOLDERS = (object, tuple, frozenset, list, set, dict, bytearray, slice, SimpleNamespace)
+_HOLDERS = (
+    *(object, tuple, frozenset, list, set, dict, bytearray, slice, SimpleNamespace),
+    *(MappingProxyType, deque, defaultdict, OrderedDict),
+)
+_ARRAYS = (("array", "array"), ("numpy", "ndarray"))  # By name, so that neither is imported.
 _DATA_MODULES = ("abc", "argparse", "collections", "collections.abc", "ipaddress", "typing")
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def needs_copy(value: object) -> bool:
-    """Whether this is data that can be changed, so that each user needs a `deepcopy` of it.
+def copier(value: T) -> Callable[[], T] | None:
+    """What makes each user's own copy, if this is data that can be changed.
 
     It is not if it is immutable all the way down, or holds anything but data, such as a lock.
     """
-    seen, queue, changeable = {id(value)}, [value], False
+    changeable, views = False, []
+    for item, held in _walk(value):
+        if isinstance(item, Frozen) or not all(map(_holds_data, type(item).__mro__)):
+            return None
+        changeable = changeable or _can_change(item, bool(held))
+        if type(item) is MappingProxyType:
+            views.append(item)
+    make = partial(_copied, value, views)
+    try:
+        return make if changeable and make() is not value else None
+    except Exception:  # Its class refuses, so it is no plain data.
+        return None
+
+
+def _copied(value: T, views: list[MappingProxyType[Any, Any]]) -> T:
+    # `deepcopy` refuses a view, so it is told beforehand what each one's copy is.
+    behind: list[dict[Any, Any]] = [{} for _ in views]
+    memo = dict(zip(map(id, views), map(MappingProxyType, behind), strict=True))
+    for view, own in zip(views, behind, strict=True):
+        own.update(deepcopy(dict(view), memo))
+    return deepcopy(value, memo)
+
+
+def _walk(value: object) -> Iterator[tuple[object, list[object]]]:
+    """Each part of a value that is not known to be fixed, with what it holds."""
+    seen, queue = {id(value)}, [value]
     for item in queue:
         if isinstance(item, _FIXED):
             continue
-        if isinstance(item, Frozen) or not all(map(_holds_data, type(item).__mro__)):
-            return False
-        # What it really holds: its own account, for pickle, may leave a lock out.
-        named = getattr(item, "__dict__", {})
-        held = [p for p in gc.get_referents(item) if p is not type(item) and p is not named]
-        held += named.values()
-        changeable = changeable or _can_change(item, bool(held))
+        if type(item) is MappingProxyType:
+            held = [*item, *item.values()]
+        else:  # What it really holds: its own account, for pickle, may leave a lock out.
+            named = getattr(item, "__dict__", {})
+            held = [p for p in gc.get_referents(item) if p is not type(item) and p is not named]
+            held += named.values()
+        yield item, held
         queue += {id(part): part for part in held if id(part) not in seen}.values()
         seen.update(map(id, held))
-    try:
-        return changeable and deepcopy(value) is not value
-    except Exception:  # Its class refuses, so it is no plain data.
-        return False
 
 
 def _holds_data(kind: type) -> bool:
-    if kind in (*_HOLDERS, deque, defaultdict, OrderedDict) or kind.__module__ in _DATA_MODULES:
+    if kind in _HOLDERS or kind.__module__ in _DATA_MODULES:
+        return True
+    if _is_array(kind):
         return True
     # The standard library's other classes are locks, queues and the like. It does not hold those
     # that it only built for a caller, as `make_dataclass` does.
@@ -68,12 +99,20 @@ def _holds_data(kind: type) -> bool:
     return not kind.__flags__ & _WRITTEN_IN_C and (not standard or kind.__module__ == "types")
 
 
+def _is_array(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) in _ARRAYS
+
+
 def _can_change(item: object, holds_any: bool) -> bool:
     if isinstance(item, list | set | dict | bytearray | deque | SimpleNamespace):
         return True
+    if any(map(_is_array, type(item).__mro__)):
+        return True
     frozen = getattr(getattr(item, "__dataclass_params__", None), "frozen", False)
     # An object that holds nothing is a sentinel, whose identity is its whole meaning.
-    return holds_any and not (frozen or isinstance(item, tuple | frozenset | slice))
+    return holds_any and not (
+        frozen or isinstance(item, tuple | frozenset | slice | MappingProxyType)
+    )
 
 
 def fresh(error: E) -> E:

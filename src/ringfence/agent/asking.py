@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from inspect import isawaitable
 from typing import Any
@@ -48,12 +48,14 @@ class Asking(Run):
         chosen: What `Agent(model=fn)` last gave.
         cut: The text of a reply that broke off.
         retries: Model calls that hooks made beyond one for each turn.
+        unpaid: The model that is being asked, unless that is through hooks.
     """
 
-    __slots__ = ("chosen", "cut", "retries")
+    __slots__ = ("chosen", "cut", "retries", "unpaid")
     chosen: Model | str | None
     cut: str
     retries: int
+    unpaid: Model | None
 
     def take_turn(self) -> StopReason | None:
         """Reserve a model call, or say what forbids it."""
@@ -97,7 +99,7 @@ class Asking(Run):
         model = self.chosen if spec.choose_model else active_model.get(ctx=self.ctx) or spec.model
         return ModelRequest(
             instructions,
-            tuple(self.state.history),
+            self.state.history,
             offered,
             spec.settings and own_copy(spec.settings),
             self.meter.deadline,
@@ -106,8 +108,35 @@ class Asking(Run):
             spec.output.schema() if spec.output else None,
         )
 
-    async def through_hooks(self, request: ModelRequest) -> ModelReply:
-        """`respond`, inside the hooks. All that they can reach and change is this run's own."""
+    def ask(self, request: ModelRequest) -> Awaitable[ModelReply]:
+        """Begin the turn's model call. Its outcome goes to `hear`, or else to `break_off`."""
+        if self.spec.on_model:
+            return self._ask_hooks(request)
+        self.unpaid = request.model
+        return self._send(request.model, request)
+
+    def hear(self, reply: ModelReply) -> None:
+        model, self.unpaid = self.unpaid, None
+        if model is not None:
+            reply = self._charged(model, reply)
+        message, spent = reply.message, False
+        if message.tool_calls:
+            # With no call left, this was the model's chance to answer after the last allowed one.
+            spent = self.meter.calls_left() == 0
+            used = {call.id for earlier in self.state.history for call in earlier.tool_calls}
+            message = _tidied(message, used)
+        elif message.extra:
+            message = own_copy(message)
+        self.note(Replied(message, reply.truncated, spent))
+
+    def break_off(self, error: BaseException) -> None:
+        """Charge what had come of the reply, if the error has cut one off."""
+        if self.unpaid is not None:
+            self.unpaid = None
+            self._charge_part(error)
+
+    async def _ask_hooks(self, request: ModelRequest) -> ModelReply:
+        """All that the hooks can reach and change is this run's own."""
         given, asked = request.model, False
 
         async def proceed(request: ModelRequest) -> ModelReply:
@@ -121,8 +150,7 @@ class Asking(Run):
             asked = True
             if request.model is not given:
                 request = replace(request, model=self.resolve(request.model))
-            # Charged inside the hooks, so a reply that a guardrail throws away is still paid for.
-            reply = await self.respond(request)
+            reply = await self._respond(request)
             return replace(
                 reply, message=own_copy(reply.message), model=reply.model or request.model
             )
@@ -137,43 +165,41 @@ class Asking(Run):
             raise stops.exceptions[0] from None
         return reply
 
-    async def respond(self, request: ModelRequest) -> ModelReply:
-        model: Any = request.model
-        meter, quota = self.meter, inner.quota(self.ctx)
-        if meter.limits_cost:
-            require_price(model)
+    async def _respond(self, request: ModelRequest) -> ModelReply:
+        """A hook's model call. It is charged here, since the hook may throw the reply away."""
         try:
-            answer = within(quota, self.ctx, model, request) if quota else model.respond(request)
-            reply = await answer
+            return self._charged(request.model, await self._send(request.model, request))
         except (ModelError, asyncio.CancelledError) as error:
-            if part := partial_reply(error):
-                meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
-                # What a hook keeps from the reader, it has not checked yet.
-                self.cut = "" if self.spec.on_model else part.message.content
+            self._charge_part(error)
             if not isinstance(error, ModelError):
                 raise
             own = taken_over(error)
             raise own from own.__cause__
+
+    def _send(self, model: Any, request: ModelRequest) -> Awaitable[ModelReply]:
+        if self.meter.limits_cost():
+            require_price(model)
+        quota = inner.quota(self.ctx)
+        return within(quota, self.ctx, model, request) if quota else model.respond(request)
+
+    def _charged(self, model: Any, reply: object) -> ModelReply:
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":
             raise ModelError("A model must return ModelReply(Message('assistant', ...)). Fix it.")
         if reply.cost is None and hasattr(model, "price"):
             reply = priced(reply, model)
-        meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cost)
-        if meter.limits_cost and reply.cost is None:
+        self.meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cost)
+        if reply.cost is None and self.meter.limits_cost():
             raise UsageError(
                 f"The budget limits cost, but {model!r:.60} gave a reply with none. Give the model "
                 "price=Price(...), or set ModelReply(cost=)."
             )
         return reply
 
-    def replied(self, reply: ModelReply) -> Replied:
-        message = reply.message
-        if not message.tool_calls:
-            return Replied(own_copy(message) if message.extra else message, reply.truncated, False)
-        # With no call left, this was the model's chance to answer after the last allowed one.
-        spent = self.meter.calls_left() == 0
-        used = {call.id for earlier in self.state.history for call in earlier.tool_calls}
-        return Replied(_tidied(message, used), reply.truncated, spent)
+    def _charge_part(self, error: BaseException) -> None:
+        if part := partial_reply(error):
+            self.meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
+            # What a hook keeps from the reader, it has not checked yet.
+            self.cut = "" if self.spec.on_model else part.message.content
 
     def resolve(self, model: Model | str | None) -> Model:
         """The model that takes a turn, from the one that was chosen or its name."""

@@ -16,6 +16,7 @@ from ringfence.agent.journal import Paused
 from ringfence.agent.run import Run
 from ringfence.agent.state import CallEnded, CallStarted
 from ringfence.agent.tool_results import failed, succeeded
+from ringfence.context import CallRecord
 from ringfence.errors import LimitError, Refused, ToolError
 from ringfence.tools import Tool
 from ringfence.tools.call import perform
@@ -67,7 +68,7 @@ class Calls:
     async def answer(self, index: int, call: ToolCall) -> Message:
         """The call's result, as the hooks get it."""
         if (tool := self.tools.get(call.name)) is None:
-            self.run.meter.record(call.name[:64], "error")
+            self.run.meter.record(CallRecord(call.name[:64], "error"))
             names = ", ".join(self.tools) or "none"
             return failed(call, f"There is no tool {call.name!r:.80}. The tools are: {names}.")
         try:

@@ -28,7 +28,7 @@ class Interrupt:
     def __enter__(self) -> Self:
         self._task = task = asyncio.current_task()
         self._before = task.cancelling() if task else 0
-        inner.on_cancel(self._ctx, self.stop)
+        inner.on_cancel(self._ctx, self)
         if task and (left := inner.meter(self._ctx).time_left()) is not None:
             self._timer = task.get_loop().call_later(left, self._fire, "timeout")
         return self
@@ -48,8 +48,8 @@ class Interrupt:
             return True
         return False
 
-    def stop(self) -> None:
-        # Any thread may call this, but only its own loop may touch the task.
+    def __call__(self) -> None:
+        """End the block. Any thread may call this, but only its own loop may touch the task."""
         if (task := self._task) is not None:
             call_in(task.get_loop(), self._fire, "cancelled")
 

@@ -1,16 +1,17 @@
 """The loop: ask the model, run the tools that it calls, and go round again.
 
-Each pass looks at the state and does what comes next. So a run whose state was folded from a
+Each step looks at the state and does what comes next. So a run whose state was folded from a
 journal goes on by the same code as one that has just begun.
 """
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Coroutine, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ringfence._messages import Message
+from ringfence._messages import Message, ModelRequest
 from ringfence._runtime.data import taken_over
 from ringfence.agent.asking import Asking, OutOfTurns, joined
 from ringfence.agent.calls import Calls
@@ -23,6 +24,7 @@ from ringfence.agent.results import RunResult
 from ringfence.agent.state import Corrected, Ended, Replied, Started, State
 from ringfence.context import active_document, active_model, inner
 from ringfence.errors import ModelError, QuotaSpent, Refused
+from ringfence.tools import Tool
 
 log = logging.getLogger("ringfence")
 
@@ -30,97 +32,96 @@ log = logging.getLogger("ringfence")
 class Loop(Asking):
     """One run, from its prompt to its result."""
 
-    __slots__ = ("_output",)
+    __slots__ = ("_base", "_output", "_tools")
+    _base: str  # The fixed text with which the instructions begin.
     _output: Any
+    _tools: Mapping[str, Tool] | None  # Those that the model was last offered.
 
-    async def play(self, prompt: Message) -> RunResult[Any]:
-        """Carry out the run in its own context."""
-        if self.caller is not None:
-            inner.adopt(self.caller, self.ctx)
-        self.chosen = self._output = None
+    def play(self, prompt: Message) -> Coroutine[Any, Any, RunResult[Any]]:
+        """Carry out the run in its own context, which the outermost of these two opens."""
+        self.chosen = self.unpaid = self._output = None
         self.retries = 0
-        async with self.ctx:
-            result = await (self._through_hooks if self.spec.on_run else self._converse)(prompt)
-        if result.stop_reason != "done":
-            self._warn(result)
-        return result
-
-    def _warn(self, result: RunResult[Any]) -> None:
-        # Without a handler, Python would print it for a user who has set up no logging.
-        if result.problem and log.hasHandlers():
-            where = self.spec.name, self.ctx.id, result.stop_reason, result.problem.code
-            log.warning("%s in context %s stopped short: %s (%s).", *where)
+        return self._through_hooks(prompt) if self.spec.on_run else self._converse(prompt)
 
     async def _converse(self, prompt: Message) -> RunResult[Any]:
-        journal, interrupt, ended = self.journal, Interrupt(self.ctx), None
-        self.cut = ""
+        # Thousands of runs may wait for their models, so each does that in this frame alone.
+        if not self.spec.on_run:
+            inner.begin_run(self.caller, self.ctx)
+        ended = None
         try:
-            with interrupt:
-                if journal is not None:
-                    self.state = await journal.open(self.ctx, interrupt.stop)
-                if self.state.ended or len(self.state.history) == self.state.earlier:
-                    self.retries = 0
-                    self.note(Started(prompt))
-                ending = self._end(await self._turns(interrupt))
-                if journal is not None:
-                    await journal.save()
-                ended = ending
-            return self._result(ended or self._end(Ended(interrupt.reason or "cancelled")))
+            with Interrupt(self.ctx) as interrupt:
+                await self._open(prompt, interrupt)
+                try:
+                    while isinstance(step := await self._advance(interrupt), ModelRequest):
+                        self.hear(await self.ask(step))
+                except BaseException as error:
+                    self.break_off(error)
+                    if not isinstance(error, OutOfTurns | QuotaSpent | Refused):
+                        raise
+                    step = self._ending(error)
+                self._end(step)
+                if self.journal is not None:
+                    await self.journal.save()
+                ended = step
+            result = self._result(ended or self._end(Ended(interrupt.reason or "cancelled")))
+            return result if self.spec.on_run else self._logged(result)
         except ModelError as error:
             own = taken_over(error)
-            own.result = result = self._result(self._end(self._failure(error)))
-            self._warn(result)
+            own.result = self._logged(self._result(self._end(self._ending(error))))
             raise own from own.__cause__
         except BaseException as error:
             # A cancelled durable run is not over: another attempt goes on from this state.
-            if isinstance(error, Exception) or journal is None or not journal.durable:
+            if isinstance(error, Exception) or not (self.journal and self.journal.durable):
                 self._end(Ended("cancelled"))
             raise
         finally:
-            if journal is not None:
-                await journal.close()
+            await self._close()
 
-    async def _turns(self, interrupt: Interrupt) -> Ended:
-        spec, state, journal = self.spec, self.state, self.journal
-        base = self.ctx.prompt_cache.get_or_build(joined, *spec.base) if spec.base else ""
-        tools = spec.tools
+    async def _open(self, prompt: Message, interrupt: Interrupt) -> None:
+        spec, self.cut = self.spec, ""
+        if self.journal is not None:
+            self.state = await self.journal.open(self.ctx, interrupt)
+        if self.state.ended or len(self.state.history) == self.state.earlier:
+            self.retries = 0
+            self.note(Started(prompt))
+        self._base = self.ctx.prompt_cache.get_or_build(joined, *spec.base) if spec.base else ""
+        self._tools = spec.tools
+
+    async def _close(self) -> None:
         try:
-            while not inner.closing(self.ctx):
-                if state.steps:
-                    tools = await self.find_tools() if tools is None else tools
-                    if journal is not None and journal.durable:
-                        await DurableCalls(self, tools, journal).finish()
-                    else:
-                        await Calls(self, tools).finish()
-                elif state.reply is not None:
-                    if ended := self._judge(state.reply):
-                        return ended
-                elif state.spent:
-                    return Ended("budget")
-                else:
-                    if self.audience is not None and state.turns:
-                        await self.audience.drained()
-                    if journal is not None:
-                        await journal.save()
-                        if journal.leaving:
-                            raise Paused
-                    if refusal := interrupt.reason or self.take_turn():
-                        return Ended(refusal)
-                    if spec.varies:
-                        tools = await self.find_tools() if spec.tools is None else spec.tools
-                        request = await self.prepare(base, tools)
-                    else:
-                        request = self.request(base, spec.offered)
-                    reply = await (self.through_hooks if spec.on_model else self.respond)(request)
-                    self.note(self.replied(reply))
-                    del reply  # Or a run that waits would hold the model's copy of its last turn.
-        except OutOfTurns as stop:
-            return Ended(stop.reason)
-        except QuotaSpent as error:
-            return Ended("budget", problem_of(error))
-        except Refused as error:
-            return self._failure(error)
-        return Ended("cancelled")
+            if self.journal is not None:
+                await self.journal.close()
+        finally:
+            if not self.spec.on_run:
+                await inner.end_run(self.ctx)
+
+    async def _advance(self, interrupt: Interrupt) -> ModelRequest | Ended:
+        """Do all that comes before the next model call, and give that call, or the run's end."""
+        spec, state, journal = self.spec, self.state, self.journal
+        if state.steps and not inner.closing(self.ctx):
+            tools = await self.find_tools() if self._tools is None else self._tools
+            if journal is not None and journal.durable:
+                await DurableCalls(self, tools, journal).finish()
+            else:
+                await Calls(self, tools).finish()
+        if inner.closing(self.ctx):
+            return Ended("cancelled")
+        if state.reply is not None and (ended := self._judge(state.reply)):
+            return ended
+        if state.spent:
+            return Ended("budget")
+        if self.audience is not None and state.turns:
+            await self.audience.drained()
+        if journal is not None:
+            await journal.save()
+            if journal.leaving:
+                raise Paused
+        if refusal := interrupt.reason or self.take_turn():
+            return Ended(refusal)
+        if not spec.varies:
+            return self.request(self._base, spec.offered)
+        self._tools = await self.find_tools() if spec.tools is None else spec.tools
+        return await self.prepare(self._base, self._tools)
 
     def _judge(self, reply: Replied) -> Ended | None:
         """End the run on a reply with no calls, or have the model correct it."""
@@ -141,6 +142,13 @@ class Loop(Asking):
         return None
 
     async def _through_hooks(self, prompt: Message) -> RunResult[Any]:
+        inner.begin_run(self.caller, self.ctx)
+        try:
+            return self._logged(await self._hooked(prompt))
+        finally:
+            await inner.end_run(self.ctx)
+
+    async def _hooked(self, prompt: Message) -> RunResult[Any]:
         step = wrapped(self._converse, self.spec.on_run, RunResult, self.ctx, self.agent)
         token = conversation_id.set(self.journal.conversation if self.journal else None)
         try:
@@ -167,7 +175,18 @@ class Loop(Asking):
             return replace(result, stop_reason="error", _problem=problem("bad_output"))
         return replace(result, _output=output, _problem=None)
 
-    def _failure(self, error: Exception) -> Ended:
+    def _logged(self, result: RunResult[Any]) -> RunResult[Any]:
+        # Without a handler, Python would print it for a user who has set up no logging.
+        if (why := result.problem) and log.hasHandlers():
+            where = self.spec.name, self.ctx.id, result.stop_reason, why.code
+            log.warning("%s in context %s stopped short: %s (%s).", *where)
+        return result
+
+    def _ending(self, error: BaseException) -> Ended:
+        if isinstance(error, OutOfTurns):
+            return Ended(error.reason)
+        if isinstance(error, QuotaSpent):
+            return Ended("budget", problem_of(error))
         asking = not self.state.steps
         return Ended("error", problem_of(error), spoiled=asking and blames_input(error))
 
@@ -183,7 +202,7 @@ class Loop(Asking):
         return RunResult(
             ended.reason,
             self.state.text,
-            tuple(self.state.history),
+            self.state.history,
             self.meter.usage(),
             inner.last_value(ctx, active_document),
             self.chosen or inner.last_value(ctx, active_model) or self.spec.model,

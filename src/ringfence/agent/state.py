@@ -63,7 +63,7 @@ class State:
     )
 
     def __init__(self, earlier: Sequence[Message] = ()) -> None:
-        self.history = [*earlier]
+        self.history = tuple(earlier)  # Each request to the model holds it as it is.
         self.earlier = len(earlier)
         self.number = 0
         self.clear()
@@ -77,21 +77,19 @@ class State:
         self.spent = False
 
     def close_turn(self) -> None:
-        for step in self.steps:
-            self.history.append(step.result or step.outcome())
-        self.steps = ()
+        self.history, self.steps = self.messages(), ()
 
     def messages(self) -> tuple[Message, ...]:
         """The history, which is valid at any moment: every call in it has a result."""
-        return (*self.history, *map(Step.outcome, self.steps))
+        return self.history + tuple([step.result or step.outcome() for step in self.steps])
 
     def lasting(self) -> tuple[Message, ...]:
         """What a conversation keeps: the history, less what would fail every later run too."""
         if self.ended is None or not self.ended.spoiled:
             return self.messages()
         if not self.turns:
-            return tuple(self.history[: self.earlier])
-        kept, at = self.history.copy(), len(self.history) - 1
+            return self.history[: self.earlier]
+        kept, at = list(self.history), len(self.history) - 1
         any_size = self.ended.problem is not None and self.ended.problem.code == "refused"
         while (message := kept[at]).role == "tool":
             if any_size or message.images or message.files or len(message.content) > _SHORT:
@@ -122,9 +120,9 @@ class Started:
 
     def fold(self, state: State) -> None:
         if len(state.history) > state.earlier:
-            del state.history[state.earlier :]
+            state.history = state.history[: state.earlier]
             state.clear()
-        state.history.append(self.prompt)
+        state.history += (self.prompt,)
 
 
 @dataclass(slots=True, eq=False)
@@ -137,7 +135,7 @@ class Replied:
 
     def fold(self, state: State) -> None:
         message = self.message
-        state.history.append(message)
+        state.history += (message,)
         state.turns += 1
         state.number += 1
         state.spent = self.spent
@@ -156,7 +154,7 @@ class Corrected:
     message: Message
 
     def fold(self, state: State) -> None:
-        state.history.append(self.message)
+        state.history += (self.message,)
         state.corrections += 1
         state.reply = None
 
@@ -243,6 +241,6 @@ class Ended:
         if state.steps:
             state.close_turn()
         if self.cut and state.ended is None:
-            state.history.append(Message("assistant", self.cut, is_error=True))
+            state.history += (Message("assistant", self.cut, is_error=True),)
             state.text = self.cut
         state.ended = self

@@ -68,14 +68,13 @@ class Usage(_Priced):
         *,
         cost: float | None = None,
     ) -> None:
-        # Straight to the slots, as `quick_init` does: each run makes one of these.
-        set_turns, set_calls, set_input, set_output, set_cached, set_cost = _SETTERS
-        set_turns(self, turns)
-        set_calls(self, tool_calls)
-        set_input(self, input_tokens)
-        set_output(self, output_tokens)
-        set_cached(self, cached_tokens)
-        set_cost(self, cost)
+        put = object.__setattr__
+        put(self, "turns", turns)
+        put(self, "tool_calls", tool_calls)
+        put(self, "input_tokens", input_tokens)
+        put(self, "output_tokens", output_tokens)
+        put(self, "cached_tokens", cached_tokens)
+        put(self, "_cost", cost)
 
     @property
     def tokens(self) -> int:
@@ -113,9 +112,6 @@ class Usage(_Priced):
         if type(self) is not Usage:  # A subclass may have other fields, and its own constructor.
             return object.__reduce_ex__(self, protocol)
         return partial(Usage, cost=self.cost), astuple(self)
-
-
-_SETTERS = tuple(getattr(Usage, name).__set__ for name in (*Usage.__match_args__, "_cost"))
 
 
 @dataclass(frozen=True, slots=True)

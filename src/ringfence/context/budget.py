@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from _thread import RLock
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from threading import RLock
 from typing import Any, Literal, TypeVar
 
 from ringfence.context.amounts import Budget, CallRecord, CallStatus, Usage, dollars
@@ -16,67 +16,48 @@ __all__ = ["Budget", "CallRecord", "CallStatus", "Meter", "Usage"]
 MAX_CALL_RECORDS = 1000
 MAX_DEPTH = 64
 N = TypeVar("N", int, float)
-
-
-class _Spent:
-    """What has been spent under one context."""
-
-    __slots__ = ("cached", "calls", "cost", "input", "output", "priced", "turns")
-
-    def __init__(self) -> None:
-        self.turns = self.calls = self.input = self.output = self.cached = 0
-        self.cost = 0.0  # Of the replies whose price is known.
-        self.priced = True
+T = TypeVar("T")
 
 
 class Meter:
     """One context's account. A charge is checked against every ancestor's, and added to each.
 
     Attributes:
-        lock: One for the request and its forks, as `counts` and `queues` are.
+        lock: One for the request and its forks, as `counts` is.
         counts: Calls by the tool's name, and services' slots by any other key.
-        run_counts: Calls by name, for tools whose limit is per run. A run replaces it.
-        queues: For services to keep what goes with the limits, such as a tool's queue.
-        limits_cost: Whether this budget, or one above it, has a `max_cost`.
+        is_run: Whether the limits that are per run count from here.
     """
 
     __slots__ = (
-        *("_caps", "_carried", "_deadline", "_records", "_spent"),
-        *("counts", "limits_cost", "lock", "queues", "run_counts"),
+        *("_budget", "_capped", "_deadline", "_kept", "_parent", "_records"),
+        *("_cached", "_calls", "_cost", "_input", "_output", "_priced", "_turns"),
+        *("counts", "is_run", "lock"),
     )
 
     def __init__(self, parent: Meter | None, budget: Budget | None) -> None:
-        own = _Spent()
-        self._carried: Usage | None = None
+        self._parent, self._budget = parent, budget
+        self._turns = self._calls = self._input = self._output = self._cached = 0
+        self._cost = 0.0  # Of the replies whose price is known.
+        self._priced = True
+        self._kept: dict[Hashable, Any] | None = None
+        self.is_run = parent is None
         if parent is None:
             self.lock = RLock()  # The garbage collector may end a call while this is held.
-            self._records: list[tuple[str, CallStatus]] = []
             self.counts: dict[Hashable, int] = {}
-            self.queues: dict[Hashable, Any] = {}
-            self.run_counts: dict[Hashable, int] = {}
-            self.limits_cost = False
-            self._spent: tuple[_Spent, ...] = (own,)
-            self._caps: tuple[tuple[Budget, _Spent], ...] = ()
+            self._records: list[CallRecord] = []
+            self._capped = False  # Whether there is a budget here or above.
             self._deadline: Deadline | None = None
         else:
-            if len(parent._spent) >= MAX_DEPTH:
+            if parent._parent is not None and len(parent._line()) >= MAX_DEPTH:
                 raise LimitError(
                     f"Contexts are nested more than {MAX_DEPTH} deep. Look for an agent that calls "
                     "itself, or make each child from the same parent."
                 )
-            self.lock = parent.lock
-            self._records = parent._records
-            self.counts = parent.counts
-            self.queues = parent.queues
-            self.run_counts = parent.run_counts
-            self.limits_cost = parent.limits_cost
-            self._spent = (own, *parent._spent)
-            self._caps = parent._caps
-            self._deadline = parent._deadline
+            self.lock, self.counts, self._records = parent.lock, parent.counts, parent._records
+            self._capped, self._deadline = parent._capped, parent._deadline
         if budget is not None:
             check_budget(budget)
-            self._caps += ((budget, own),)
-            self.limits_cost |= budget.max_cost is not None
+            self._capped = True
             timeout, before = budget.timeout, self._deadline
             if timeout is not None and (before is None or timeout < before.left()):
                 self._deadline = Deadline(timeout)
@@ -86,6 +67,24 @@ class Meter:
         """When the time is up, as `time.monotonic()` counts now."""
         return None if self._deadline is None else time.monotonic() + self._deadline.left()
 
+    @property
+    def run_counts(self) -> dict[Hashable, int]:
+        """This run's calls by name, for tools whose limit is per run."""
+        return next(meter for meter in self._line() if meter.is_run)._keep("run counts", dict)
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The request's one object under this key: what goes with the limits, such as a queue."""
+        return self._line()[-1]._keep(key, make)
+
+    def limits_cost(self) -> bool:
+        """Whether this budget, or one above it, has a `max_cost`."""
+        meter: Meter | None = self
+        while meter is not None and meter._capped:
+            if meter._budget is not None and meter._budget.max_cost is not None:
+                return True
+            meter = meter._parent
+        return False
+
     def time_left(self) -> float | None:
         """Seconds until the deadline, or 0. Set timers by this: it follows a faked clock."""
         return None if self._deadline is None else self._deadline.left()
@@ -93,17 +92,21 @@ class Meter:
     def calls_left(self) -> int | None:
         """How many tool calls the tightest budget still allows."""
         left = None
-        for budget, spent in self._caps:
-            left = _tighter(left, budget.max_tool_calls, spent.calls)
+        meter: Meter | None = self
+        while meter is not None and meter._capped:
+            if meter._budget is not None:
+                left = _tighter(left, meter._budget.max_tool_calls, meter._calls)
+            meter = meter._parent
         return left
 
     def remaining(self) -> Budget:
         turns = tokens = cost = None
         with self.lock:
-            for budget, spent in self._caps:
-                turns = _tighter(turns, budget.max_turns, spent.turns)
-                tokens = _tighter(tokens, budget.max_tokens, spent.input + spent.output)
-                cost = _tighter(cost, budget.max_cost, spent.cost)
+            for meter in self._line():
+                if (budget := meter._budget) is not None:
+                    turns = _tighter(turns, budget.max_turns, meter._turns)
+                    tokens = _tighter(tokens, budget.max_tokens, meter._input + meter._output)
+                    cost = _tighter(cost, budget.max_cost, meter._cost)
             return Budget(
                 max_turns=turns,
                 max_tool_calls=self.calls_left(),
@@ -116,67 +119,63 @@ class Meter:
         """Reserve a model call, or say what forbids it."""
         if self._deadline is not None and not self._deadline.left():
             return "timeout"
+        meter: Meter | None = self
         with self.lock:
-            if self._caps and self._used_up():
+            if self._capped and self._used_up():
                 return "budget"
-            for spent in self._spent:
-                spent.turns += 1
+            while meter is not None:
+                meter._turns += 1
+                meter = meter._parent
         return None
-
-    def _used_up(self) -> bool:
-        for cap, spent in self._caps:
-            if (
-                (cap.max_turns is not None and spent.turns >= cap.max_turns)
-                or (cap.max_tokens is not None and spent.input + spent.output >= cap.max_tokens)
-                or (cap.max_cost is not None and dollars(spent.cost) >= cap.max_cost)
-            ):
-                return True
-        return False
 
     def charge(
         self, input_tokens: int, output_tokens: int, cached_tokens: int, cost: float | None
     ) -> None:
         """Add a reply. Its cost is `None` if the model's price is unknown."""
+        meter: Meter | None = self
         with self.lock:
-            for spent in self._spent:
-                spent.input += input_tokens
-                spent.output += output_tokens
-                spent.cached += cached_tokens
+            while meter is not None:
+                meter._input += input_tokens
+                meter._output += output_tokens
+                meter._cached += cached_tokens
                 if cost is None:
-                    spent.priced = False
+                    meter._priced = False
                 else:
-                    spent.cost += cost
+                    meter._cost += cost
+                meter = meter._parent
 
     def carry_in(self, usage: Usage) -> None:
-        """Add a run's earlier attempts to this meter's `usage()` alone. No cap counts them."""
-        with self.lock:
-            self._carried = (self._carried or Usage()) + usage
+        """Start a run's new meter from what its earlier attempts spent. No ancestor counts that."""
+        self._turns, self._calls = usage.turns, usage.tool_calls
+        self._input, self._output = usage.input_tokens, usage.output_tokens
+        self._cached = usage.cached_tokens
+        self._cost, self._priced = usage.cost or 0.0, usage.cost is not None
 
     def refusal(self, name: str, max_calls: int | None, per: str = "request") -> str | None:
         """Why a call to this tool cannot start now, if it cannot."""
         counts = self.run_counts if per == "run" else self.counts
         if max_calls is not None and counts.get(name, 0) >= max_calls:
             return f"its limit of {max_calls} call(s) for this {per} is used up"
-        if self._caps:
-            if self.calls_left() == 0:
-                return "this request's budget of tool calls is used up"
-            if self._deadline is not None and not self._deadline.left():
-                return "this request's time is up"
+        if self.calls_left() == 0:
+            return "this request's budget of tool calls is used up"
+        if self._deadline is not None and not self._deadline.left():
+            return "this request's time is up"
         return None
 
     def take_call(self, name: str, max_calls: int | None, per: str = "request") -> str | None:
         """Reserve a tool call, or say what forbids it."""
+        meter: Meter | None = self
+        limited = self._capped or max_calls is not None
         with self.lock:
             # Taken before any await: a second caller must already see this slot as gone.
-            if (self._caps or max_calls is not None) and (
-                why := self.refusal(name, max_calls, per)
-            ):
+            if limited and (why := self.refusal(name, max_calls, per)):
                 return why
             self.counts[name] = self.counts.get(name, 0) + 1
             if per == "run":
                 self.run_counts[name] = self.run_counts.get(name, 0) + 1
-            for spent in self._spent:
-                spent.calls += 1
+            while meter is not None:
+                meter._calls += 1
+                meter = meter._parent
         return None
 
     def take_slot(self, key: Hashable, limit: int | None) -> bool:
@@ -188,21 +187,46 @@ class Meter:
             self.counts[key] = taken + 1
         return True
 
-    def record(self, name: str, status: CallStatus) -> None:
-        self._records.append((name, status))
+    def record(self, record: CallRecord) -> None:
+        self._records.append(record)
         if len(self._records) > MAX_CALL_RECORDS:
             with self.lock:
                 del self._records[:-MAX_CALL_RECORDS]
 
     def calls(self) -> tuple[CallRecord, ...]:
-        return tuple(CallRecord(*record) for record in self._records[-MAX_CALL_RECORDS:])
+        return tuple(self._records[-MAX_CALL_RECORDS:])
 
     def usage(self) -> Usage:
         with self.lock:
-            own = self._spent[0]
-            cost = dollars(own.cost) if own.priced else None
-            usage = Usage(own.turns, own.calls, own.input, own.output, own.cached, cost=cost)
-            return usage if self._carried is None else usage + self._carried
+            cost = dollars(self._cost) if self._priced else None
+            return Usage(
+                self._turns, self._calls, self._input, self._output, self._cached, cost=cost
+            )
+
+    def _line(self) -> list[Meter]:
+        """This meter and its ancestors. What runs in each turn walks them without the list."""
+        line = [self]
+        while (parent := line[-1]._parent) is not None:
+            line.append(parent)
+        return line
+
+    def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self.lock:
+            self._kept = kept = self._kept or {}
+            found: T = kept[key] if key in kept else kept.setdefault(key, make())
+        return found
+
+    def _used_up(self) -> bool:
+        meter: Meter | None = self
+        while meter is not None:
+            if (cap := meter._budget) is not None and (
+                (cap.max_turns is not None and meter._turns >= cap.max_turns)
+                or (cap.max_tokens is not None and meter._input + meter._output >= cap.max_tokens)
+                or (cap.max_cost is not None and dollars(meter._cost) >= cap.max_cost)
+            ):
+                return True
+            meter = meter._parent
+        return False
 
 
 def check_budget(budget: object) -> None:

@@ -23,7 +23,7 @@ def after_fork() -> None:
     if next((name for name in modules if name not in _STARTERS and name != __name__), "") in _POOLS:
         current.set(None)
         return
-    for lock in (ctx._lock, ctx._write_lock, ctx._meter.lock):
+    for lock in filter(None, (ctx._lock, ctx._meter.lock, (ctx._root or ctx)._writers)):
         if lock.acquire(blocking=False):
             lock.release()
         else:  # The thread that holds it did not come along.

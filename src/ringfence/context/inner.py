@@ -6,7 +6,7 @@ No other package touches a context's private attributes: what one needs is named
 from __future__ import annotations
 
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import Any
@@ -56,15 +56,22 @@ def began(ctx: RequestContext) -> float:
 
 
 def prepare_run(caller: RequestContext, budget: Budget | None = None) -> RequestContext:
-    """A run's context, with the caller's values as they are now. `adopt` it when the run starts."""
+    """A run's context, with the caller's values as they are now. `begin_run` follows."""
     child = caller._offspring(budget)
-    child._meter.run_counts = {}
+    child._meter.is_run = True
     return child
 
 
-def adopt(caller: RequestContext, child: RequestContext) -> None:
-    """From now on the child closes with its caller."""
-    caller._adopt(child)
+def begin_run(caller: RequestContext | None, ctx: RequestContext) -> None:
+    """Make a run's context current. From now on it closes with its caller."""
+    if caller is not None:
+        caller._adopt(ctx)
+    ctx._token = current.set(ctx)
+
+
+def end_run(ctx: RequestContext) -> Awaitable[None]:
+    """Close a run's context, and put back what was current before `begin_run`."""
+    return ctx.__aexit__()
 
 
 def closing(ctx: RequestContext) -> bool:
@@ -89,7 +96,7 @@ def leave(ctx: RequestContext) -> None:
 
 def last_value(ctx: RequestContext, var: RequestVar[Any]) -> Any:
     """What was last set in the context, or `None`. It works after closing, and sees no override."""
-    return (ctx._shared if var._shared else ctx._values).get(var._key)
+    return (root(ctx)._shared if var._shared else ctx._values).get(var._key)
 
 
 def snapshot(ctx: RequestContext) -> dict[str, Any]:

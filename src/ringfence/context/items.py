@@ -76,9 +76,11 @@ class Items:
         ctx = value = None
         try:
             ctx = inner.prepare_run(self._scope, self._budget)
-            inner.adopt(self._scope, ctx)
-            async with ctx:
+            inner.begin_run(self._scope, ctx)
+            try:
                 value = await self._call(ctx, item)
+            finally:
+                await inner.end_run(ctx)
         except BaseException as error:
             own = isinstance(error, Exception | asyncio.CancelledError)
             if ctx is None or not own or isinstance(error, KeyboardInterrupt):

@@ -20,14 +20,20 @@ _Closer: TypeAlias = tuple[Callable[[], object], asyncio.AbstractEventLoop | Non
 class Lifetime:
     """The part of a context that knows whether it is open, and what ends with it."""
 
-    __slots__ = ("_children", "_closed", "_closers", "_closing", "_lock", "_on_cancel", "_parent")
+    __slots__ = (
+        *("_closed", "_closers", "_closing", "_lock", "_on_cancel"),
+        *("_older", "_parent", "_younger", "_youngest"),
+    )
 
     def __init__(self, lock: AbstractContextManager[Any]) -> None:
         self._lock = lock
         # While it is closing it takes no new child, but its callbacks can still read it.
         self._closing = self._closed = False
         self._parent: Lifetime | None = None
-        self._children: dict[Lifetime, None] = {}
+        # The open children are a linked list: a dict for one of them outweighs a whole context.
+        self._youngest: Lifetime | None = None
+        self._older: Lifetime | None = None
+        self._younger: Lifetime | None = None
         self._closers: list[_Closer] | tuple[()] = ()  # Most contexts never need the list.
         self._on_cancel: Callable[[], object] | None = None
 
@@ -82,18 +88,28 @@ class Lifetime:
         with self._lock:
             if self._closing:
                 raise closed_error()
-            self._children[child] = None
-            child._parent = self
+            if self._youngest is not None:
+                self._youngest._younger = child
+            child._parent, child._older, self._youngest = self, self._youngest, child
+
+    def _unlink(self) -> None:
+        """Leave the parent's list, if this is still in it."""
+        older, younger, self._older, self._younger = self._older, self._younger, None, None
+        if older is not None:
+            older._younger = younger
+        if younger is not None:
+            younger._older = older
+        elif self._parent is not None and self._parent._youngest is self:
+            self._parent._youngest = older
 
     def _close_if_bare(self, winding: bool = False) -> bool:
         """Finish closing, unless something is left to wind down, or another caller is at it."""
         with self._lock:
             busy = not winding and (self._closing or self._on_cancel)
-            if busy or self._children or self._closers:
+            if busy or self._youngest is not None or self._closers:
                 return False
             self._closing = self._closed = True
-            if self._parent is not None:
-                self._parent._children.pop(self, None)
+            self._unlink()
             return True
 
     def _wind_down(self) -> Iterator[_Closer]:
@@ -107,7 +123,8 @@ class Lifetime:
             cancel()
         while not self._close_if_bare(winding=True):
             with self._lock:
-                child = self._children.popitem()[0] if self._children else None
+                if (child := self._youngest) is not None:
+                    child._unlink()
                 closer = self._closers.pop() if child is None and self._closers else None
             if child is not None:
                 yield from child._wind_down()

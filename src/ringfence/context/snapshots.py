@@ -44,7 +44,7 @@ def dump(ctx: ContextState, *, strict: bool = True) -> dict[str, Any]:
         "calls": {name: n for name, n in meter.counts.copy().items() if isinstance(name, str)},
         **portable_values(ctx),
     }
-    if meter.limits_cost or ctx._quota is not None:
+    if meter.limits_cost() or ctx._quota is not None:
         snapshot |= {"version": 2, "quota": ctx._quota is not None}
     else:
         del snapshot["budget"]["max_cost"]
@@ -97,7 +97,7 @@ def portable_values(ctx: ContextState) -> dict[str, Any]:
 
 
 def _portable(ctx: ContextState) -> list[dict[str, Any]]:
-    shared = ctx._shared.copy()
+    shared = dict((ctx._root or ctx)._shared)
     holder: Any = ctx
     while holder is not None:
         for var in holder._overridden:
@@ -106,13 +106,13 @@ def _portable(ctx: ContextState) -> list[dict[str, Any]]:
         holder = holder._parent
     return [
         {key: value for key, value in found.items() if isinstance(key, str)}
-        for found in (ctx._seen(), shared, ctx._made or {})
+        for found in (ctx._seen(), shared, ctx._made)
     ]
 
 
 def load_values(ctx: ContextState, saved: Mapping[str, Any]) -> None:
     ctx._values.update(saved["values"])
-    ctx._shared.update(saved["shared"])
+    ctx._shared = {**ctx._shared, **saved["shared"]}
     ctx._made = {name: ctx._values.pop(name) for name in set(saved.get("made", ()))}
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ringfence._messages import Model
-from ringfence._runtime.data import needs_copy
+from ringfence._runtime.data import copier
 from ringfence._runtime.frozen import Shared
 from ringfence.context.current import Binding, get_current, no_context, warn_of_order, where_set
 from ringfence.context.state import ContextState
@@ -71,9 +70,9 @@ class RequestVar(Shared, Generic[T]):
         # Keyed by name, a restored value finds its variable with no global registry.
         self._key: str | RequestVar[T] = name if portable else self
         self._made_key = self._key
-        if needs_copy(default):
+        if copy := copier(default):
             # The copy is kept under a key that does not travel: every process has the default.
-            self._default, self._factory, self._made_key = UNSET, partial(deepcopy, default), self
+            self._default, self._factory, self._made_key = UNSET, copy, self
         self._override: ContextVar[_Override | None] = ContextVar(name, default=None)
 
     def __repr__(self) -> str:
@@ -87,7 +86,8 @@ class RequestVar(Shared, Generic[T]):
             ctx = self._context(ctx, "read")
         if self._override.get() is not None and (override := self._overriding(ctx)):
             return override.value  # type: ignore[no-any-return]
-        value: T = (ctx._shared if self._shared else ctx._values).get(self._key, self._default)
+        values = (ctx._root or ctx)._shared if self._shared else ctx._values
+        value: T = values.get(self._key, self._default)
         return self._make(ctx) if value is UNSET else value
 
     def set(self, value: T, *, ctx: ContextState | None = None) -> None:
@@ -100,8 +100,9 @@ class RequestVar(Shared, Generic[T]):
             if override := self._overriding(ctx):
                 override.value = value
             elif self._shared:
-                ctx._shared[self._key] = value
-            else:  # Replaced, never changed in place: a child may hold the same dict.
+                root = ctx._root or ctx
+                root._shared = {**root._shared, self._key: value}
+            else:
                 ctx._values = {**ctx._values, self._key: value}
 
     def update(self, fn: Callable[[T], T], *, ctx: ContextState | None = None) -> T:
@@ -160,21 +161,26 @@ class RequestVar(Shared, Generic[T]):
 
     def _make(self, ctx: ContextState) -> T:
         if self._factory is None:
-            if ctx._made and self._key in ctx._made:  # Its sender declares it with a factory.
+            if self._key in ctx._made:  # Its sender declares it with a factory.
                 return ctx._made[self._key]  # type: ignore[no-any-return]
             raise NotFoundError(
                 f"{self.name} has no value in this request. Set it, pass it in `values=`, or give "
                 "the variable a default."
             )
-        # Kept apart from what was set, since a child copies that and must make its own.
-        made, key = ctx._shared if self._shared else ctx._made, self._made_key
-        if made is None or key not in made:
-            with ctx._write_lock, Binding(self._holder(ctx)):
-                if made is None:
-                    made = ctx._made = {} if ctx._made is None else ctx._made
-                if key not in made:
-                    made[key] = self._factory()
-        return made[key]  # type: ignore[no-any-return]
+        holder, key = self._holder(ctx), self._made_key
+        if key not in self._made_in(holder):
+            with ctx._write_lock, Binding(holder):
+                if key not in self._made_in(holder):
+                    value = self._factory()  # First, since it may make other variables' values.
+                    made = {**self._made_in(holder), key: value}
+                    if self._shared:
+                        holder._shared = made
+                    else:
+                        holder._made = made
+        return self._made_in(holder)[key]  # type: ignore[no-any-return]
+
+    def _made_in(self, holder: ContextState) -> Mapping[Any, Any]:
+        return holder._shared if self._shared else holder._made
 
 
 def assign(ctx: ContextState, values: Mapping[RequestVar[Any], Any]) -> None:
@@ -182,8 +188,10 @@ def assign(ctx: ContextState, values: Mapping[RequestVar[Any], Any]) -> None:
     for var, value in values.items():
         if not isinstance(var, RequestVar):
             raise UsageError(f"values has the key {var!r:.40}. Use the RequestVar itself.")
-        if ctx._root is None:
-            (ctx._shared if var._shared else ctx._values)[var._key] = value
+        if ctx._root is None and var._shared:
+            ctx._shared = {**ctx._shared, var._key: value}
+        elif ctx._root is None:
+            ctx._values[var._key] = value
         elif var._shared:
             raise UsageError(
                 f"{var.name} has one value for the whole request, so a child cannot have its "

@@ -93,7 +93,7 @@ class Story:
 
     def follow(self, earlier: Sequence[Message]) -> None:
         """Put the conversation's messages before the run's own."""
-        self.state.history[: self.state.earlier] = earlier
+        self.state.history = (*earlier, *self.state.history[self.state.earlier :])
         self.state.earlier = len(earlier)
 
     def _damaged(self, part: str) -> stored.Unreadable:

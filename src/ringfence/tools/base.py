@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ringfence._messages import copy_nested
 from ringfence._runtime.frozen import Frozen
 from ringfence._runtime.pool import FairPool
-from ringfence.context import inner
+from ringfence.context import CallRecord, inner
 from ringfence.errors import ToolError, UsageError
 from ringfence.tools.arguments import Arguments, explain
 
@@ -37,6 +37,7 @@ class BaseTool(Frozen):
     _check: Callable[[Mapping[str, Any]], None] | None
     _steps: Mapping[str, Any]  # What a run adds to a call that goes through such an `invoke`.
     _pool: FairPool | None
+    _ok: CallRecord  # One for all its calls that end well, which is most of what requests keep.
     _direct: bool  # It needs no turn and no timer.
     _own_invoke: bool  # A subclass overrides `invoke`, which a run must not go around.
     _lent = False  # A hook or a filter may have kept it, so it hands out only copies.

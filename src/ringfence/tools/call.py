@@ -12,8 +12,8 @@ from os import urandom
 from typing import Any, TypeAlias
 
 from ringfence._messages import ToolCall
-from ringfence.context import RequestContext, inner
-from ringfence.context.budget import CallStatus
+from ringfence.context import CallRecord, RequestContext, inner
+from ringfence.context.amounts import CallStatus
 from ringfence.errors import ToolError
 from ringfence.tools.arguments import CallKey
 from ringfence.tools.base import BaseTool
@@ -72,15 +72,15 @@ async def perform(
             if took is not None:
                 took()
         value = await _execute(tool, ctx, values, key, executor, started)
-        if type(value) in UNFINISHED:
+        if type(value) is not str and isinstance(value, UNFINISHED):
             value = await finished(value)
     except CancelledError:
-        meter.record(name, "cancelled")
+        meter.record(CallRecord(name, "cancelled"))
         raise
     except (Exception, SystemExit):
-        meter.record(name, failure)
+        meter.record(CallRecord(name, failure))
         raise
-    meter.record(name, "ok")
+    meter.record(tool._ok)
     return value
 
 
@@ -133,5 +133,5 @@ def _warn(ctx: RequestContext, name: str, outcome: str, why: str) -> None:
     if not log.hasHandlers():
         return  # Python would print it for a user who has set up no logging.
     first = object()
-    if inner.meter(ctx).queues.setdefault(("warned", name, why), first) is first:
+    if inner.meter(ctx).kept(("warned", name, why), lambda: first) is first:
         log.warning("A call to %s was %s in context %s: %s.", name, outcome, ctx.id, why)

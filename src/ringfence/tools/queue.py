@@ -34,11 +34,7 @@ class TurnQueue:
 
     @classmethod
     def of(cls, ctx: RequestContext, key: Hashable) -> TurnQueue:
-        meter = inner.meter(ctx)
-        queues = meter.queues
-        with meter.lock:
-            queue: TurnQueue = queues.get(key) or queues.setdefault(key, cls())
-        return queue
+        return inner.meter(ctx).kept(("queue", key), cls)
 
     async def enter(self, min_interval: float) -> Ticket:
         """Wait for the turn, and then out the interval. Hand the ticket to `leave` afterwards."""

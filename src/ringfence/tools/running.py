@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, TypeAlias
 
 from ringfence._runtime.loops import call_in
@@ -19,8 +19,8 @@ from ringfence.tools.queue import TurnQueue
 from ringfence.tools.threads import Trip
 
 Started: TypeAlias = Callable[[], Awaitable[None] | None]
-# What a decorator may hand back with the work still to do.
-UNFINISHED = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType, Future})
+# What a tool, or its decorator, may hand back with the work still to do.
+UNFINISHED = (Awaitable, GeneratorType, AsyncGeneratorType, Future)
 # The turns that this call's callers hold. Waiting for one would deadlock.
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
@@ -82,12 +82,15 @@ async def run_guarded(
 
 async def finished(value: Any) -> Any:
     """Do the work that a value stands for, within the call's limits."""
-    while (kind := type(value)) in UNFINISHED:
-        if kind is GeneratorType:
+    while isinstance(value, UNFINISHED):
+        if isinstance(value, GeneratorType):
             return list(value)
-        if kind is AsyncGeneratorType:
+        if isinstance(value, AsyncGeneratorType):
             return [item async for item in value]
-        value = await (asyncio.wrap_future(value) if kind is Future else value)
+        work = value
+        value = await (asyncio.wrap_future(work) if isinstance(work, Future) else work)
+        if value is work:  # Some clients and database rows give themselves when awaited.
+            break
     return value
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from copy import deepcopy
 from enum import Enum
-from functools import partial
 from inspect import Parameter
 from types import NoneType, UnionType
 from typing import Annotated, Any, NotRequired, Union, cast, get_args, get_origin, get_type_hints
@@ -18,7 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema, NoDefault
 from pydantic_core import PydanticUndefinedType, to_jsonable_python
 from typing_extensions import Doc, TypedDict
 
-from ringfence._runtime.data import needs_copy
+from ringfence._runtime.data import copier
 from ringfence.context import RequestContext
 from ringfence.errors import UsageError
 from ringfence.tools import callables, docstrings
@@ -138,11 +136,11 @@ def _field(hint: Any, default: Any) -> tuple[Any, Any]:
 
 
 def _has_data_default(note: object) -> bool:
-    return isinstance(note, FieldInfo) and not note.is_required() and needs_copy(note.default)
+    return isinstance(note, FieldInfo) and not note.is_required() and bool(copier(note.default))
 
 
 def _maker(default: object) -> Callable[[], object]:
-    return partial(deepcopy, default) if needs_copy(default) else lambda: default
+    return copier(default) or (lambda: default)
 
 
 def _is(hint: Any, kind: type) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from inspect import isawaitable
 from types import GeneratorType
 from typing import Any
 
@@ -66,7 +65,7 @@ class Trip:
                 raise self._error
             finally:
                 self._error = None  # Its traceback holds this object.
-        return await self._value if isawaitable(self._value) else self._value
+        return self._value
 
     def run(self) -> Callable[[], None]:
         try:

@@ -29,7 +29,7 @@ from typing_extensions import ParamSpec, TypeVar
 from ringfence._messages import ToolCall
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.pool import FairPool
-from ringfence.context import RequestContext, inner
+from ringfence.context import CallRecord, RequestContext, inner
 from ringfence.errors import UsageError
 from ringfence.tools import callables
 from ringfence.tools.arguments import Arguments, containers_in
@@ -117,6 +117,7 @@ class Tool(BaseTool, Generic[F]):
             serial=serial,
             needs_approval=needs_approval,
             idempotent=idempotent,
+            _ok=CallRecord(name, "ok"),
             _check=None,
             _own_invoke=type(self).invoke is not Tool.invoke,
             _steps={},
