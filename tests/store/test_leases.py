@@ -11,7 +11,7 @@ import pytest
 from ringfence.errors import ConflictError, StoreError
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Held, Key, journals
-from ringfence.store.journal import backend, committer
+from ringfence.store.journal import backend
 from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads

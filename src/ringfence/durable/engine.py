@@ -45,7 +45,8 @@ class Outbox:
     async def send_again(self, head: Head) -> None:
         if not head.data:
             log.error("The run %r is damaged, and was not sent", head.key.id)
-            return await self._books.put_off(head, MAX_RESEND_SECONDS)
+            await self._books.put_off(head, MAX_RESEND_SECONDS)
+            return
         sent = head.data.get("sent", 0)
         # Ever more seldom, or a long queue in the broker would fill with copies.
         pause = min(self._books.lease * 2 ** min(sent, 16), MAX_RESEND_SECONDS)
