@@ -76,7 +76,7 @@ def test_flush_shows_what_another_worker_changed(store, ada):
     one, two = TieredMemory(store), TieredMemory(store)
     one.write(ada, "k", "old")
     two.write(ada, "k", "new")
-    with one._shelf(ada):  # A shelf that is in use is emptied too.
+    with one._shelves.of(ada):  # A shelf that is in use is emptied too.
         one.flush()
         assert one.read(ada, "k") == "new"
 
@@ -103,7 +103,7 @@ def test_all_owners_together_stay_within_max_chars(store):
     try:
         for ctx in owners:
             memory.write(ctx, "k", ctx.owner + "x" * 5000)
-        assert 5 < len(memory._shelves) <= 10
+        assert 5 < len(memory._shelves._shelves) <= 10
     finally:
         gc.enable()
     assert all(memory.read(ctx, "k").startswith(ctx.owner) for ctx in owners)
@@ -159,7 +159,7 @@ def test_a_slow_promotion_cannot_bring_back_an_old_text(store, ada, monkeypatch,
 
     get = store.get
     monkeypatch.setattr(store, "get", slow_get)
-    with memory._shelf(ada):
+    with memory._shelves.of(ada):
         assert memory.read(ada, "k") == "old"
         writer.join()
         assert memory.read(ada, "k") == "new"
@@ -230,9 +230,9 @@ def test_bad_input_is_refused(store, ada, call, error):
 
 def test_shared_state_is_touched_only_under_its_lock(store, ada):
     memory = TieredMemory(store)
-    with memory._shelf(ada) as shelf:
+    with memory._shelves.of(ada) as shelf:
         found = [watch(shelf._hot, "_entries"), watch(shelf, "_hot", "_warm")]
-        found.append(watch(memory, "_recent", "_shelves"))
+        found.append(watch(memory._shelves, "_recent", "_shelves"))
         memory.write(ada, "k", "text")
         assert (memory.search(ada, "text"), memory.locate(ada, "k")) == ([("k", "text")], "hot")
         Agent(model=ScriptedModel(["x"]), memory=memory).run_sync("hi", ctx=ada)

@@ -43,6 +43,23 @@ def test_what_another_worker_removes_is_gone_here(sql_url, how):
             assert not look(one)
 
 
+def test_an_entry_that_was_read_as_the_first_write_landed_is_erased_too(tmp_path, monkeypatch):
+    url = f"sqlite:///{tmp_path}/db"
+    with open_store(url) as here, open_store(url) as there:
+        memory, get = TieredMemory(here), here.get
+
+        def racing(owner, kind, id):
+            if id == "k":
+                TieredMemory(there).write(ada(), "k", "secret")
+            return get(owner, kind, id)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(here, "get", racing)
+            assert memory.read(ada(), "k") == "secret"
+        there.erase("ada")
+        assert memory.read(ada(), "k") is None
+
+
 def test_a_write_here_does_not_hide_a_change_made_there(store):
     one, two = TieredMemory(store), TieredMemory(store)
     one.write(ada(), "k", "old")
@@ -56,11 +73,11 @@ async def test_an_erase_leaves_none_of_the_owners_text_in_the_process():
     memory = TieredMemory(store, hot_tokens=200)
     for ctx in (ada(), bo):
         await shown(memory, ctx, chat(50))
-    with memory._shelf(ada()) as shelf:
+    with memory._shelves.of(ada()) as shelf:
         store.erase("ada")
         store.erase("nobody")
         assert shelf.resident() == []
-        assert [name[0] for name in memory._recent] == ["bo", "bo"]
+        assert [name[0] for name in memory._shelves._recent] == ["bo", "bo"]
 
 
 async def test_a_run_under_way_archives_nothing_after_an_erase(store):

@@ -85,7 +85,8 @@ class Documents(Hook):
         owner, shelf = self._writable(ctx)
         _check_text("content", content, MAX_CHARS)
         _check_number("version", version, 1)
-        return Document(id, shelf.save(owner, id, content, version), content, version + 1)
+        with ctx.bind():
+            return Document(id, shelf.save(owner, id, content, version), content, version + 1)
 
     def edit(self, ctx: RequestContext, id: str, find: str, replace: str) -> Document:
         """Replace the one place where `find` occurs. Edits that race each other all land.

@@ -48,7 +48,7 @@ class Shelf:
             head = self._store.get(self._owner, COUNT, COUNT)
             # Versions start again after an erase, so each write also leaves a random stamp.
             edition = head and (head.version, head.data.get("stamp"))
-            if edition != self._edition:
+            if edition is None or edition != self._edition:
                 self.flush()
                 self._edition = edition
             return head

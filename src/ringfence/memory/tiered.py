@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from asyncio import to_thread
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import islice
 from math import ceil
-from threading import Lock
 from typing import Any, Literal
-from weakref import WeakValueDictionary
-
-from cachetools import LRUCache
 
 from ringfence._runtime.checks import check_limit
 from ringfence.agent import Agent, Hook, RunResult
@@ -22,6 +17,7 @@ from ringfence.errors import LimitError, ModelError, ToolError, UsageError
 from ringfence.memory.recall import HITS, entry, matches
 from ringfence.memory.search import search, words_of
 from ringfence.memory.shelf import PAGE, Shelf
+from ringfence.memory.shelves import Shelves
 from ringfence.memory.window import Bookmark, Cutter, Mark, Window, estimate_tokens
 from ringfence.models import Message, ModelReply, ModelRequest
 from ringfence.models.thinking import ask_with_prefix
@@ -70,19 +66,13 @@ class TieredMemory(Hook):
         check_limit("cold_entries", cold_entries or 0, least=1)
         check_limit("max_chars", max_chars or 0, least=1)
         self._store = store
-        self._limits = (hot_tokens, warm_entries, cold_entries)
         self._cutter = Cutter(hot_tokens, lambda text: ceil(count_tokens(text)))
         self._tools = (Tool(self._recall, name="recall"),)
-        self._lock = Lock()  # For these two tables. No other lock is taken while it is held.
-        self._recent: LRUCache[
-            tuple[object, ...], Shelf | Bookmark
-        ]  # Each name has its owner first.
-        self._recent = LRUCache(max_chars, lambda v: v.weight)
-        # A shelf that is in use stays findable, so that no owner ever has two.
-        self._shelves: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+        limits, count = (hot_tokens, warm_entries, cold_entries), self._cutter.count
+        self._shelves = Shelves(max_chars, lambda owner: Shelf(store, owner, limits, count))
         # A run keeps to the smaller budget that its model was found to need.
         self._narrowed = RequestVar[list[Cutter]]("ringfence.memory_budget", factory=list)
-        on_erase(store, self, TieredMemory._forget)
+        on_erase(store, self._shelves, Shelves.forget)
 
     def write(self, ctx: RequestContext, key: str, text: str) -> None:
         """Add or replace an entry, of up to 1,000,000 characters. It starts hot.
@@ -95,12 +85,12 @@ class TieredMemory(Hook):
         if len(text) > MAX_TEXT_CHARS:
             raise LimitError(f"The text is over {MAX_TEXT_CHARS:,} characters. Split it.")
         # Bound, since the store refuses a request from before its owner's erase.
-        with self._shelf(ctx) as shelf, ctx.bind():
+        with self._shelves.of(ctx) as shelf, ctx.bind():
             shelf.write({_checked(key): text})
 
     def read(self, ctx: RequestContext, key: str) -> str | None:
         """An entry's text, or `None`. It becomes hot."""
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             shelf.refresh()
             return shelf.read(_checked(key))
 
@@ -109,7 +99,7 @@ class TieredMemory(Hook):
         check_limit("limit", limit or 0, least=1)
         if not isinstance(query, str):
             raise UsageError(f"The query is {query!r:.40}. Give the words to look for, as text.")
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             shelf.refresh()
             keys = search(shelf, words, limit) if (words := words_of(query)) else []
             # The best is read last, which leaves it the most recently used.
@@ -118,18 +108,18 @@ class TieredMemory(Hook):
 
     def locate(self, ctx: RequestContext, key: str) -> Literal["hot", "warm", "cold"] | None:
         """The highest tier that holds an entry. It does not move."""
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             shelf.refresh()
             return shelf.locate(_checked(key))
 
     def delete(self, ctx: RequestContext, key: str) -> None:
         """Remove an entry from every tier."""
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf, ctx.bind():
             shelf.write({_checked(key): None})
 
     def clear(self, ctx: RequestContext) -> None:
         """Remove all of this owner's entries from every tier."""
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             entries = shelf.cold()
             while page := [key for key, *_ in islice(entries, PAGE)]:
                 shelf.write(dict.fromkeys(page))
@@ -137,11 +127,7 @@ class TieredMemory(Hook):
 
     def flush(self) -> None:
         """Empty every owner's hot and warm tiers, so that the next reads come from the store."""
-        with self._lock:
-            shelves = list(self._shelves.values())
-            self._recent.clear()
-        for shelf in shelves:
-            shelf.flush()
+        self._shelves.forget()
 
     async def get_tools(self, ctx: RequestContext) -> tuple[Tool, ...]:
         """The `recall` tool."""
@@ -188,8 +174,7 @@ class TieredMemory(Hook):
     ) -> tuple[Window, ModelRequest]:
         history, mark, saved = request.messages, Mark(), frozenset[str]()
         name = ctx.require_owner(), id(history[0] if history else None), cutter.hot
-        with self._lock:
-            known = self._recent.get(name)
+        known = self._shelves.find(name)
         if (
             isinstance(known, Bookmark)
             and known.mark.index < len(history)
@@ -203,12 +188,13 @@ class TieredMemory(Hook):
             # Not a reply, since a model may give the same object to many runs.
             at = window.mark.index
             at = next((i for i in range(at, 0, -1) if history[i].role != "assistant"), 0)
-            self._keep(name, Bookmark(window.mark, history[at], at, frozenset(window.results)))
+            bookmark = Bookmark(window.mark, history[at], at, frozenset(window.results))
+            self._shelves.keep(name, bookmark)
         instructions = noted if window.mark.index else request.instructions
         return window, replace(request, instructions=instructions, messages=window.messages)
 
     def _archive(self, ctx: RequestContext, window: Window) -> None:
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             # Steps are saved in order, and a key stands for all before it, so one found is enough.
             start = len(window.left)
             while start and not shelf.stored(window.left[start - 1][0]):
@@ -236,7 +222,7 @@ class TieredMemory(Hook):
             return entry(self._cutter, key, text, offset)
         if not (words := words_of(query)):
             raise ToolError("Give a query with some words in it, or a key.")
-        with self._shelf(ctx) as shelf:
+        with self._shelves.of(ctx) as shelf:
             line = shelf.recalls.get()
             place = await line.enter(None)
             try:
@@ -246,33 +232,6 @@ class TieredMemory(Hook):
             finally:
                 line.leave(place)
         return matches(self._cutter, hits, words)
-
-    def _forget(self, owner: str) -> None:
-        with self._lock:
-            shelf = self._shelves.get(owner)
-            for name in [name for name in self._recent if name[0] == owner]:
-                del self._recent[name]
-        if shelf is not None:
-            shelf.flush()
-
-    @contextmanager
-    def _shelf(self, ctx: RequestContext) -> Iterator[Shelf]:
-        owner = ctx.require_owner()
-        with self._lock:
-            if (shelf := self._shelves.get(owner)) is None:
-                shelf = Shelf(self._store, owner, self._limits, self._cutter.count)
-                self._shelves[owner] = shelf
-        try:
-            yield shelf
-        finally:
-            self._keep((owner,), shelf)
-
-    def _keep(self, name: tuple[object, ...], value: Shelf | Bookmark) -> None:
-        with self._lock:
-            try:
-                self._recent[name] = value
-            except ValueError:  # It alone is over max_chars.
-                self._recent.pop(name, None)
 
 
 def _checked(key: str) -> str:
