@@ -13,7 +13,14 @@ from hypothesis import strategies as st
 
 from ringfence import Agent, Conversation, RequestContext, RunRegistry
 from ringfence.agent.registry.table import FEW, RESERVE, Table
-from ringfence.errors import ConflictError, LimitError, ModelError, NotFoundError, RingfenceError
+from ringfence.errors import (
+    ConflictError,
+    LimitError,
+    ModelError,
+    NotFoundError,
+    RingfenceError,
+    UsageError,
+)
 from ringfence.models import ScriptedModel
 from ringfence.store import open_store
 from tests.agent.test_registry import QUICK, Gated
@@ -172,3 +179,21 @@ async def test_an_erase_takes_the_owners_runs_on_that_store(tmp_path, elsewhere)
         await start("ada", "ended").result()
         assert runs.get(of("ada"), "ended").done
     assert runs.get(of("bob"), "ended").done  # though its store has closed
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+async def test_an_erase_in_the_registrys_store_takes_runs_with_no_conversation(tmp_path, elsewhere):
+    url = f"sqlite:///{tmp_path}/a.db"
+    with open_store(url) as store, open_store(url) as twin:
+        async with RunRegistry(store=store) as runs:
+            for owner in ("ada", "bob", None):
+                await runs.start(QUICK, "hi", ctx=of(owner), id="ended").result()
+            live = runs.start(forever, "", ctx=of("ada"), id="live")
+            (twin if elsewhere else store).erase("ada")
+            for id in ("ended", "live"):
+                with pytest.raises(NotFoundError):
+                    runs.events(of("ada"), id)
+            assert (await live.result()).stop_reason == "cancelled"
+            assert all(runs.get(of(owner), "ended").done for owner in ("bob", None))
+    with pytest.raises(UsageError, match="open_store"):
+        RunRegistry(store=url)

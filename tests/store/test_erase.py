@@ -2,9 +2,12 @@
 
 import json
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,6 +20,7 @@ from ringfence.plans import PlanLifecycle
 from ringfence.store import Write, open_store, sql, sqlite
 from ringfence.store.inner import Change, Key, LeaseLost, erased_at, journals, on_erase
 from tests.services import until
+from tests.store.busy import OWNER
 from tests.store.test_sql import raw
 
 KEY = Key("ada", "run", "1")
@@ -80,7 +84,9 @@ def test_a_request_from_before_is_refused_when_it_is_only_an_argument(store):
     kept = store.export("ada")
     for write in (
         lambda: documents.create(old, "old"),
+        lambda: documents.update(old, old.document, "old", version=1),
         lambda: memory.write(old, "key", "old"),
+        lambda: memory.delete(old, "key"),
         lambda: plans.create(old, "old"),
     ):
         with pytest.raises(StoreError, match="erased"):
@@ -97,6 +103,28 @@ def test_an_erase_elsewhere_is_noticed(sql_url):
         with pytest.raises(StoreError, match="erased"):
             here.write("ada", Write("k", "x", {}))
         until(lambda: lease.lost)
+
+
+def test_every_kind_of_work_in_another_process_leaves_nothing(sql_url):
+    command, pipe = [sys.executable, "-m", "tests.store.busy", sql_url], subprocess.PIPE
+    options = {"stdin": pipe, "stdout": pipe, "text": True, "cwd": Path(__file__).parents[2]}
+    with open_store(sql_url) as store, subprocess.Popen(command, **options) as worker:
+        try:
+            assert worker.stdout.readline() == "ready\n"
+            export = store.export(OWNER)
+            assert {each["kind"].partition("-")[0] for each in export["records"]} == {
+                *("conversation", "document", "memory", "plan", "ringfence.quota")
+            }
+            assert {"queued", "running", "waiting"} <= {run["state"] for run in export["journals"]}
+            store.erase(OWNER)
+            read = worker.communicate("\n", timeout=60)[0]
+        finally:
+            worker.kill()
+    assert read.endswith("done\n")
+    assert "s3cret" not in read
+    with raw(sql_url) as db:
+        for table in ("records", "heads", "entries"):
+            assert db.execute(f"SELECT * FROM ringfence_{table}").fetchall() == []
 
 
 def test_a_write_that_has_passed_the_check_is_erased_too(sql_url):

@@ -31,8 +31,8 @@ Retire: TypeAlias = Callable[[RunResult[Any]], RunResult[Any]]
 class RunHandle(Generic[T_co]):
     """A run in a `RunRegistry`. Get it from there. Any thread or event loop may use it."""
 
-    def _open(self, ctx: RequestContext, id: str, max_events: int, store: Store | None) -> None:
-        self._id, self._ctx, self._store = id, ctx, store
+    def _open(self, ctx: RequestContext, id: str, max_events: int, stores: list[Store]) -> None:
+        self._id, self._ctx, self._stores = id, ctx, stores  # An erase in any of them takes it.
         self._lock = Lock()
         self._events: deque[Event[T_co]] = deque(maxlen=max_events)
         self._seq = 0

@@ -39,15 +39,23 @@ class RunRegistry(Shared):
             holds many gives first.
         ttl: Seconds for which a run is kept after its end.
         max_events: How many of each run's latest events are kept.
+        store: Its `erase` also takes the owner's runs here. Nothing is written to it.
     """
 
     def __init__(
-        self, *, max_runs: int = 1000, ttl: float = 600.0, max_events: int = 10_000
+        self,
+        *,
+        max_runs: int = 1000,
+        ttl: float = 600.0,
+        max_events: int = 10_000,
+        store: Store | None = None,
     ) -> None:
         check_limit("max_runs", max_runs or 0, least=1)
         check_limit("ttl", -1 if ttl is None else ttl, whole=False)
         check_limit("max_events", max_events or 0, least=1)
-        self._max_events = max_events
+        if not isinstance(store, Store | None):
+            raise UsageError(f"store is a {type(store).__name__}. Give one from open_store(url).")
+        self._max_events, self._store = max_events, store
         self._lock = Lock()
         self._table = Table[RunHandle[Any]](max_runs, ttl)
         self._closed = False
@@ -107,8 +115,12 @@ class RunRegistry(Shared):
         run = RunHandle[Any]()
         try:
             work = context.run(_work, agent, prompt, own, conversation)
-            store = conversation._kept.store if conversation else None
-            run._open(own, id or urandom(16).hex(), self._max_events, store)
+            stores = [] if self._store is None else [self._store]
+            if conversation and (kept := conversation._kept.store) and kept is not self._store:
+                stores.append(kept)
+            run._open(own, id or urandom(16).hex(), self._max_events, stores)
+            for store in stores:
+                on_erase(store, self, partial(RunRegistry._erase, store=store))
             with self._lock:
                 if self._closed:
                     raise UsageError("This RunRegistry is closed. Make a new one for more runs.")
@@ -122,8 +134,6 @@ class RunRegistry(Shared):
         except BaseException:
             own.close()
             raise
-        if store is not None:
-            on_erase(store, self, partial(RunRegistry._erase, store=store))
         return run
 
     def get(self, ctx: RequestContext, id: str) -> RunHandle[Any]:
@@ -131,11 +141,11 @@ class RunRegistry(Shared):
         ctx.require_open()
         with self._lock:
             run = self._table.get((ctx.owner, id)) if isinstance(id, str) else None
-        if run is not None and run._store is not None and ctx.owner is not None:
-            with suppress(RingfenceError):  # A run stays readable when its store has closed.
-                # Another process may have erased the owner.
-                if (erased := erased_at(run._store, ctx.owner)) >= run._began_at:
-                    self._erase(ctx.owner, run._store, erased)
+        if run is not None and ctx.owner is not None:
+            for store in run._stores:  # Another process may have erased the owner.
+                with suppress(RingfenceError):  # A run stays readable when its store has closed.
+                    if (erased := erased_at(store, ctx.owner)) >= run._began_at:
+                        self._erase(ctx.owner, store, erased)
         if run is None or run._erased:
             raise NotFoundError(f"There is no run {id!r:.60}. Check the id; it may have expired.")
         return run
@@ -198,10 +208,10 @@ class RunRegistry(Shared):
         return sharing(result, (other._result for other in reversed(earlier) if other._result))
 
     def _erase(self, owner: str, store: Store, before: float = inf) -> None:
-        """Forget the owner's runs on this store's conversations. A live one goes as it ends."""
+        """Forget the owner's runs that this store covers. A live one goes as it ends."""
         with self._lock:
             runs = [run for (who, _), run in self._table.runs.items() if who == owner]
-            runs = [run for run in runs if run._store is store and run._began_at <= before]
+            runs = [run for run in runs if store in run._stores and run._began_at <= before]
             for run in runs:
                 run._erased = True
             for run in self._table.ended(owner):

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable
 from inspect import iscoroutine
 from typing import Any, Protocol, TypeAlias
 
-from pydantic_core import to_jsonable_python
-
-from ringfence.agent.events import Event
+from ringfence.agent.events import Event, plain
 from ringfence.agent.interrupt import Interrupt
 from ringfence.agent.problems import problem_of
 from ringfence.agent.results import RunResult
@@ -87,7 +84,7 @@ class LoopWork:
                 self._text.append(value)
                 publish(Event(seq := seq + 1, "text", value))
             else:
-                publish(Event(seq := seq + 1, "data", data=_as_json(value)))
+                publish(Event(seq := seq + 1, "data", data=_event_data(value)))
             if not seq % MAX_UNREAD:
                 await asyncio.sleep(0)  # A loop that never waits would shut out its readers.
             if interrupt.reason or inner.closing(self._ctx):
@@ -96,17 +93,16 @@ class LoopWork:
             self._reason = "done"
 
 
-def _as_json(value: object) -> Any:
+def _event_data(value: object) -> Any:
     if isinstance(value, Event):  # Whole, it would take its run's history and model to a client.
         return value.to_dict()
     try:
-        text = json.dumps(value, default=to_jsonable_python)
+        return plain(value, strict=True)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             f"The loop yielded a {type(value).__name__} that is not JSON. Yield text, or a value "
             "that json.dumps takes."
         ) from error
-    return json.loads(text, parse_constant=lambda _: None)  # A browser cannot parse NaN.
 
 
 def _result(
