@@ -191,6 +191,36 @@ async def test_a_yes_that_is_sent_again_does_not_approve_the_next_call():
             assert (pending(reply.task)[0]["arguments"]["order"], len(paid)) == ("8", 1)
 
 
+async def test_an_answer_that_comes_too_late_is_refused_and_a_follow_up_is_not():
+    gate = Gate(needs_approval=True)
+    async with clients(agent_of(ToolCall("gate"), said, said, tools=[gate.tool])) as (ada, _):
+        task = await send(ada, "go")
+        call = pending(task)[0]["id"]
+        await send(ada, "yes", AT_ONCE, task_id=task.id)
+        for late in (Part(text="yes"), Part(text="no"), data({"approve": False, "id": call})):
+            with pytest.raises(errors.UnsupportedOperationError, match="answered already"):
+                await send(ada, "", AT_ONCE, task_id=task.id, parts=[late])
+        task = await send(ada, "", AT_ONCE, task_id=task.id, parts=[data(7)])
+        gate.open.set()
+    assert len(task.history) == 4
+
+
+async def test_a_yes_that_another_overtook_does_not_approve_the_next_call(monkeypatch):
+    answer = Served.answer
+
+    async def overtaken(self, story, note, given):
+        monkeypatch.undo()
+        await send(ada, "yes", task_id=task.id)
+        await answer(self, story, note, given)
+
+    async with clients(refunder(paid := [], REFUND, OTHER, said)) as (ada, _):
+        task = await send(ada, "go")
+        monkeypatch.setattr(Served, "answer", overtaken)
+        with pytest.raises(errors.UnsupportedOperationError, match="answered already"):
+            await send(ada, "yes", task_id=task.id)
+    assert [order for _, order, _ in paid] == ["7"]
+
+
 async def test_a_stream_ends_at_a_wait_and_a_subscriber_stays_for_what_follows():
     gate = Gate(needs_approval=True)
     agent = agent_of(ToolCall("gate"), said, tools=[gate.tool])

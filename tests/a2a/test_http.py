@@ -182,6 +182,15 @@ async def test_tasks_and_conversations_are_bounded_and_shutdown_cancels():
     assert all(chat.app._runs.get(RequestContext(owner="ada"), task.id).done for task in live)
 
 
+async def test_one_owners_flood_takes_no_other_owners_conversation():
+    async with served(Chat(max_tasks=4).app) as url, client(url, "bo") as bo:
+        await send(bo, "one", context_id="mine")
+        async with client(url, "ada") as ada:
+            for _ in range(6):
+                await send(ada, "more")
+        assert "one" in text(await send(bo, "two", context_id="mine"))
+
+
 async def test_a_failure_shows_no_detail(monkeypatch, caplog):
     def broken(*args, **kwargs):
         raise KeyError("secret")
@@ -344,6 +353,13 @@ async def test_the_guard_stands_before_everything_but_the_card():
         shown = (await nobody.get(url + card)).json()
         assert (shown["name"], shown["description"]) == ("parrot", "Mine")
         assert "bearer" in shown["securitySchemes"]
+        headers = (await nobody.get(url + card)).headers
+        for tag, status in ((headers["etag"], 304), ('"old"', 200)):
+            again = await nobody.get(url + card, headers={"If-None-Match": tag})
+            assert (again.status_code, "max-age" in again.headers["cache-control"]) == (
+                status,
+                True,
+            )
         answers = [
             await nobody.post(url, json=said()),
             await nobody.post(url + card, json=said()),
@@ -415,7 +431,10 @@ def test_bad_options_are_refused(options):
 async def test_shared_state_is_touched_only_under_its_lock():
     app = Chat().app
     unlocked = watch(
-        app._guarded._app._dispatcher.request_handler._keeper, "_openings", "_conversations"
+        app._guarded._app._dispatcher.request_handler._keeper,
+        "_openings",
+        "_conversations",
+        "_latest",
     )
     async with served(app) as url, client(url, "ada") as ada:
         await send(ada, "hi")

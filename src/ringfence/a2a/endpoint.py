@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -79,6 +80,10 @@ class Endpoint:
             url = self._url or f"{scope.get('scheme', 'http')}://{host}{root}/"
             interface = {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
             reply = _json({"supportedInterfaces": [interface], **self._card})
+            tag = f'"{sha256(reply.body).hexdigest()[:32]}"'
+            if tag in Request(scope).headers.get("if-none-match", ""):
+                reply = Response(status_code=304)
+            reply.headers.update({"etag": tag, "cache-control": "private, max-age=300"})
         else:
             problem = f"Send JSON-RPC with POST to /, or GET {CARD_PATH}."
             reply = _json(rpc.error_response(None, -32600, problem), 404)

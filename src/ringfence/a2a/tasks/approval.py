@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from a2a.types import Message, Task
@@ -44,6 +45,13 @@ def decisions(message: Message, pending: Sequence[ToolCall]) -> list[Decided]:
     if len(text) < 200 and _YES.fullmatch(text):
         return [Decided(call.id, True, "") for call in pending]
     return [Decided(call.id, False, text) for call in pending if _NO.match(text)]
+
+
+def is_answer(message: Message) -> bool:
+    """Whether it would decide a call, if one waited."""
+    with suppress(InvalidParamsError):
+        return bool(decisions(message, [ToolCall("any")]))
+    return any("approve" in part.data.struct_value for part in message.parts)
 
 
 def _stated(data: Any, pending: Sequence[ToolCall]) -> list[Decided]:

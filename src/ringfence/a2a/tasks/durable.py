@@ -10,7 +10,7 @@ from contextlib import suppress
 from os import urandom
 from typing import Any
 
-from a2a.types import Message, Task, TaskState
+from a2a.types import Message, Role, Task, TaskState
 from a2a.utils.errors import UnsupportedOperationError
 from google.protobuf.json_format import MessageToDict, ParseDict
 
@@ -126,13 +126,20 @@ class DurableTask:
             await self.read()
 
     async def take(self, message: Message) -> None:
-        prompt = convert.prompt_of(message)
+        prompt, first = convert.prompt_of(message), self._current()
+        asked = {call.id for call in first.pending() if first.status == "waiting"}
         while self._stories[-1].closed is None:
             task, story = await self.now(), self._current()
             if message in task.history:
                 return None  # It was sent again. A second "yes" must not approve the next call.
             waiting = story.status == "waiting"
             given = approval.decisions(message, story.pending()) if waiting else []
+            # One that another answer overtook must not decide the next call, nor become a prompt.
+            answered = not waiting and any(said.role == Role.ROLE_AGENT for said in task.history)
+            if any(d.key not in asked for d in given) or (answered and approval.is_answer(message)):
+                raise UnsupportedOperationError(
+                    "That question has been answered already. Read the task with GetTask."
+                )
             if len(task.history) >= MAX_MESSAGES and not given:
                 limit = f"A task holds {MAX_MESSAGES} messages. Let it end, or cancel it."
                 raise Refusal(LimitError(limit))

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from a2a.types import Message, Task, TaskState
-from a2a.utils.errors import TaskNotFoundError, UnsupportedOperationError
+from a2a.utils.errors import UnsupportedOperationError
 from cachetools import LRUCache
 
 from ringfence.a2a import convert
@@ -18,8 +18,14 @@ from ringfence.a2a.tasks.keeper import Refusal, no_task
 from ringfence.agent import Agent, Conversation, Event, RunHandle, RunRegistry
 from ringfence.agent.registry.handle import times
 from ringfence.context import RequestContext
-from ringfence.errors import ConflictError, LimitError, NotFoundError
+from ringfence.errors import ConflictError, LimitError, NotFoundError, StoreError
 from ringfence.store import Store
+
+
+class Opening(NamedTuple):
+    owner: str
+    message: Message
+    conversation: Conversation | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +83,10 @@ class HeldKeeper:
         self._store = store  # ringfence: ignore[shared-instance] it caches only its own journals
         self._lock = Lock()
         # Weak, so that a task goes when the registry lets go of its run.
-        self._openings: WeakKeyDictionary[RunHandle[Any], tuple[str, Message]] = WeakKeyDictionary()
-        self._conversations: LRUCache[tuple[str, str], Conversation] = LRUCache(max_conversations)
+        self._openings = WeakKeyDictionary[RunHandle[Any], Opening]()
+        # A conversation also lasts as long as its tasks, which no other owner's flood pushes out.
+        self._conversations = WeakValueDictionary[tuple[str, str], Conversation]()
+        self._latest = LRUCache[tuple[str, str], Conversation](max_conversations)
 
     async def start(self, ctx: RequestContext, message: Message) -> HeldTask:
         prompt, key = convert.prompt_of(message), (ctx.require_owner(), message.context_id)
@@ -92,25 +100,34 @@ class HeldKeeper:
                 raise Refusal(LimitError("Too many tasks are working. Try again later.")) from error
             # Only now, so that a refused message pushes out nobody's conversation. A stored one
             # is not kept here, where it would outlast an erase.
-            if self._store is None:
-                self._conversations[key] = chat
+            if kept := chat if self._store is None else None:
+                self._conversations[key] = self._latest[key] = kept
             message.task_id = run.id
-            self._openings[run] = key[0], message
+            self._openings[run] = Opening(key[0], message, kept)
         return HeldTask(self._runs, ctx, run, message)
 
     async def find(self, ctx: RequestContext, id: str) -> HeldTask:
-        try:
-            run = self._runs.get(ctx, id)
-        except NotFoundError:
-            raise no_task() from None
-        with self._lock:
-            return HeldTask(self._runs, ctx, run, self._openings[run][1])
+        if not (found := await self._still_held(ctx, [id])):
+            raise no_task()
+        return found[0]
 
     async def outlines(self, ctx: RequestContext) -> list[Task]:
         with self._lock:
-            ids = [run.id for run, (owner, _) in self._openings.items() if owner == ctx.owner]
-        tasks = []
-        for id in ids:
-            with suppress(TaskNotFoundError):
-                tasks.append(await (await self.find(ctx, id)).now())
-        return tasks
+            ids = [run.id for run, opening in self._openings.items() if opening.owner == ctx.owner]
+        return [await task.now() for task in await self._still_held(ctx, ids)]
+
+    async def _still_held(self, ctx: RequestContext, ids: list[str]) -> list[HeldTask]:
+        def look(ctx: RequestContext) -> list[HeldTask]:
+            found = []
+            for id in ids:
+                with suppress(NotFoundError):
+                    run = self._runs.get(ctx, id)
+                    with self._lock:
+                        found.append(HeldTask(self._runs, ctx, run, self._openings[run].message))
+            return found
+
+        if self._store is not None:
+            # The registry asks the store about an erase, which must not hold up the event loop.
+            with suppress(StoreError):  # It has closed.
+                return await self._store.call(look, ctx)
+        return look(ctx)
