@@ -16,11 +16,12 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 # Many tests wait on servers, so even a small machine gains from four workers.
 WORKERS = str(min(max(os.cpu_count() or 1, 4), 8))
+PYTEST = ("pytest", "-n", WORKERS, "--dist", "worksteal")
 BEHAVE = ("behave", "--format", "progress", "--logging-level", "CRITICAL")
 
 
 def run_suite(session: nox.Session) -> None:
-    session.run("pytest", "-n", WORKERS, *session.posargs)
+    session.run(*PYTEST, *session.posargs)
     session.run(*BEHAVE)
 
 
@@ -77,20 +78,19 @@ def tests(session: nox.Session) -> None:
     install_for_tests(session)
     for old in Path().glob(".coverage*"):
         old.unlink()
-    pytest = ("pytest", "-n", WORKERS, "--ringfence-no-pollution")
-    session.run("coverage", "run", "-m", *pytest, *session.posargs)
+    session.run("coverage", "run", "-m", *PYTEST, "--ringfence-no-pollution", *session.posargs)
 
 
 @nox.session
 def features(session: nox.Session) -> None:
     """The Behave features."""
     install_for_tests(session)
-    session.run("coverage", "run", "-m", *BEHAVE)
+    session.run(*BEHAVE)
 
 
 @nox.session
 def coverage_report(session: nox.Session) -> None:
-    """Branch coverage of `tests` and `features`: 97% or more."""
+    """Branch coverage of `tests`: 97% or more."""
     session.install("coverage>=7.10")
     session.run("coverage", "combine", "--quiet", success_codes=[0, 1])
     session.run("coverage", "report")

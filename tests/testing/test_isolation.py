@@ -2,6 +2,7 @@ import asyncio
 import functools
 import gc
 import json
+import operator
 import os
 import queue
 import sys
@@ -17,16 +18,17 @@ from ringfence import Agent, RequestContext, RequestVar, ToolCall, current_conte
 from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.models import ScriptedModel
 from ringfence.testing import acheck_isolation, check_isolation, override_model
-from ringfence.testing.leaks import reach
+from ringfence.testing.leaks import check, reach
 from tests.released.tree import python
 
 
 @pytest.fixture(autouse=True)
 def few_modules(request, monkeypatch):
-    """Searching every library that the whole suite imports takes a second, so one test does it."""
-    if "every_kind" not in request.node.name:
+    """Searching every library that the whole suite imports takes seconds, so one test does it."""
+    if "every_library" not in request.node.name:
         others = {name.partition(".")[0] for name in sys.modules} - {"ringfence", "tests"}
         monkeypatch.setattr(reach, "_BYSTANDERS", reach._BYSTANDERS | others)
+        monkeypatch.setattr(check, "untraced", operator.call)  # So that coverage sees the search.
 
 
 @pytest.fixture
@@ -107,6 +109,24 @@ def test_every_kind_of_holder_is_named(load, monkeypatch):
     assert {line.split()[1] for line in lines} == set(writes)
     assert "  - app.tools.keys still holds the document of requests 1, 2, 3, 4, 5, 6, 7, 8" in lines
     check_isolation(app.work, allow=["app", "os.environ"])
+
+
+def test_every_library_is_searched_with_the_tracer_off_and_then_on_again(load):
+    app = load("seen = []\ndef work(ctx): seen.append(ctx.owner)")
+    called, before = set(), sys.gettrace()
+
+    def tracer(frame, *_):
+        called.add(frame.f_code.co_name)
+
+    sys.settrace(tracer)
+    try:
+        with pytest.raises(IsolationError) as caught:
+            asyncio.run(acheck_isolation(app.work))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert len(str(caught.value).splitlines()) == 3
+    assert called & {"judge", "findings", "report"} == {"judge", "report"}
 
 
 def test_what_sync_work_leaves_on_its_thread_is_found_every_time(load):

@@ -127,6 +127,10 @@ def project(tmp_path):
             path.write_text(textwrap.dedent(text))
 
     write(__init__="", settings="")
+    (tmp_path / "conftest.py").write_text(  # So that coverage sees the check at work.
+        "import operator\nfrom ringfence.testing.plugin import pollution\n"
+        "pollution.untraced = operator.call"
+    )
     return write
 
 

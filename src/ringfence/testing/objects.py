@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
+
+
+def untraced(look: Callable[..., T], *args: Any) -> T:  # pragma: no cover (it stops the tracer)
+    """Call it with no tracer, since a walk of many objects is far slower under coverage."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return look(*args)
+    finally:
+        sys.settrace(tracer)
 
 
 def of_class(cls: type, name: str) -> Any:

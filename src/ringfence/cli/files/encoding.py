@@ -79,7 +79,7 @@ def _legacy(data: bytes) -> str:
         return "cp1252"
     # Rows of ASCII drown the few accents among them, and a leading "BMI" passes for a bitmap.
     rows = data.splitlines()
-    plain = b"\n".join(filter(bytes.isascii, rows))
+    plain = b"\n".join(row for row in rows if row.isascii())
     return _detect(b"\n".join([b"", *filterfalse(bytes.isascii, rows), plain[:60]]))
 
 

@@ -20,6 +20,7 @@ from ringfence.errors import IsolationError, LimitError, UsageError
 from ringfence.testing.leaks.interleave import ReplayLoop, shuffled, stumble
 from ringfence.testing.leaks.markers import MODEL_PREFIX, Marker, new_check
 from ringfence.testing.leaks.verdict import Outcome, findings, report
+from ringfence.testing.objects import untraced
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[RequestContext], object]
@@ -157,7 +158,7 @@ class _Check:
         """Raise what there is to report."""
         __tracebackhide__ = True
         first = next((o.error for o in outcomes if o.error is not None), None)
-        if found := findings(self._id, self._work, outcomes, self._allow):
+        if found := untraced(findings, self._id, self._work, outcomes, self._allow):
             raise IsolationError(report(found, len(outcomes), self._seed)) from first
         if first is not None:
             first.add_note(f"Raised in check_isolation, with seed {self._seed}.")

@@ -14,6 +14,7 @@ import pytest
 from _pytest import runner
 
 from ringfence.errors import UsageError
+from ringfence.testing.objects import untraced
 from ringfence.testing.state.picture import Picture, Variable
 from ringfence.testing.state.project import Project
 
@@ -79,7 +80,7 @@ class Pollution:
                 self._stale = True
             else:
                 if self._stale:
-                    self._picture, self._stale = Picture(self._project), False
+                    untraced(self._refresh)
                 self._watching = True
         return (yield)
 
@@ -143,7 +144,7 @@ class Pollution:
     def _pause(self) -> None:
         with self._lock:
             if self._watching and not self._excusing:
-                for variable, (before, _) in self._advance().items():
+                for variable, (before, _) in untraced(self._advance).items():
                     self._owed.setdefault(variable, before)
             self._excusing += 1
 
@@ -152,7 +153,13 @@ class Pollution:
             self._excusing -= 1
             self._stale = True
             if self._watching and not self._excusing:
-                self._picture, self._stale = Picture(self._project), False
+                untraced(self._refresh)
+
+    def _refresh(self) -> None:
+        """Bring the picture up to date after excused work, which seldom changes anything."""
+        if not (self._picture and self._picture.is_whole() and self._picture.is_current()):
+            self._picture = Picture(self._project)
+        self._stale = False
 
     def _advance(self) -> dict[Variable, tuple[Picture, list[str]]]:
         """Bring the picture up to date, and say what has changed since the last."""
@@ -165,7 +172,7 @@ class Pollution:
     def _settle(self) -> None:
         with self._lock:
             watching, self._watching = self._watching, False
-            changed = self._advance() if watching and not self._excusing else {}
+            changed = untraced(self._advance) if watching and not self._excusing else {}
             if not watching or (now := self._picture) is None:
                 return
             for variable, before in self._owed.items():

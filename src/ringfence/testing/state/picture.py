@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from inspect import getattr_static
@@ -33,6 +34,7 @@ class Picture:
     """Each object that the project's modules lead to, with what it held. It copies no object."""
 
     def __init__(self, project: Project) -> None:
+        self._loaded = sys.modules.copy()
         self._skipped: dict[int, set[str]] = {}
         passed = []
         for owner, name in project.allowed_attributes():
@@ -79,6 +81,10 @@ class Picture:
         # The collector passes over keys that are text. Copies, since a thread may be writing.
         keys = chain.from_iterable(map(tuple, map(dict.keys, self._dicts)))
         return [*gc.get_referents(*self._parts), *keys]
+
+    def is_whole(self) -> bool:
+        """Whether no module has been loaded or replaced since."""
+        return self._loaded == sys.modules
 
     def is_current(self) -> bool:
         """Whether nothing has changed. It runs after every test, so most of it is one C call."""
