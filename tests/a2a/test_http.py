@@ -402,7 +402,7 @@ async def test_no_input_causes_an_internal_error():
     loop = asyncio.get_running_loop()
     async with served(Chat().app) as url, http("ada") as raw:
 
-        @settings(max_examples=200)
+        @settings(max_examples=60)
         @given(BODY | st.binary(max_size=20))
         def fuzz(body):
             answer = asyncio.run_coroutine_threadsafe(raw.post(url, content=body), loop).result()

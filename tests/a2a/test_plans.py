@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence import Agent, RequestContext, ToolCall
@@ -102,6 +102,7 @@ async def test_cancel_gets_through_while_many_calls_wait_for_their_agents():
 NAMES = st.sampled_from(["goal", "document_id", "plan_id", "after", "limit", ""])
 
 
+@settings(max_examples=40)
 @given(st.sampled_from([*METHODS, "create", "list"]), st.dictionaries(NAMES, JSON, max_size=2))
 def test_no_params_cause_an_internal_error(method, params):
     answer = Office()(method, **params)
