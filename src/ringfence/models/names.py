@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult
 
 from cachetools import LRUCache
@@ -12,11 +13,10 @@ from cachetools import LRUCache
 from ringfence._messages import Model
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import UsageError
-from ringfence.models.anthropic import AnthropicModel
 from ringfence.models.endpoint import locate
-from ringfence.models.ollama import OllamaModel
-from ringfence.models.openai import OpenAIModel
-from ringfence.models.transport import HttpModel
+
+if TYPE_CHECKING:
+    from ringfence.models.transport import HttpModel
 
 MAX_MODELS = 64
 
@@ -40,7 +40,7 @@ class ModelNames:
     def __init__(self) -> None:
         self._lock = PerProcess(threading.Lock)
         # An evicted model's connections close when its last run lets go of it.
-        self._models = LRUCache[str, HttpModel](MAX_MODELS)
+        self._models: LRUCache[str, HttpModel] = LRUCache(MAX_MODELS)
 
     def get(self, name: str) -> Model:
         """The model of this name. The environment is read when the name is first asked for."""
@@ -58,6 +58,10 @@ class ModelNames:
 
 
 def _build(name: str) -> HttpModel:
+    from ringfence.models.anthropic import AnthropicModel
+    from ringfence.models.ollama import OllamaModel
+    from ringfence.models.openai import OpenAIModel
+
     check_name(name)
     provider, _, name = name.partition(":")
     if provider == "anthropic":
