@@ -16,7 +16,8 @@ from ringfence.models.fallback import ask_each
 from ringfence.models.formats.turn import Tokens
 from ringfence.models.prices import estimate, members, require_price
 from ringfence.models.tariff import Tariff, _at_list_price
-from tests.models.asking import ask
+from ringfence.testing import override_model
+from tests.models.asking import add, ask
 from tests.models.server import KEY, Raw, Turn, chunk, error, sse
 
 DOLLAR = Price(1e6, 2e6)  # A dollar for a token in, and two for one out.
@@ -38,6 +39,33 @@ async def test_a_given_price_wins_and_counts_the_cache(server):
     assert (await ask(server.model(price=Price(1e6, 2e6, cached=0)))).cost == 32
     server.play(reporting(cost=9))
     assert (await ask(server.model(price=DOLLAR))).cost == 1
+
+
+@pytest.mark.parametrize(("hour", "cost"), [(0, 10 + 8 * 1.25 + 14), (6, 10 + 2 * 1.25 + 12 + 14)])
+async def test_a_given_price_charges_cache_writes_as_the_list_does(server, hour, cost):
+    events = Turn("Hi").events("anthropic")
+    events[0]["message"]["usage"]["cache_creation"] = {"ephemeral_1h_input_tokens": hour}
+    server.play(Raw(sse(events)))
+    assert (await ask(server.model("anthropic", price=Price(1e6, 2e6, cached=0)))).cost == cost
+    listed = server.model("anthropic", "claude-haiku-4-5")
+    given = server.model("anthropic", price=Price(1, 5, cached=0.1))
+    assert (await ask(given)).cost == pytest.approx((await ask(listed)).cost)
+
+
+async def test_a_spare_is_charged_at_its_own_price_until_the_budget_is_spent(server, any_wire):
+    server.play(error(503), Turn(calls=[("add", {"a": 1})]))
+    dear = server.model(max_retries=0, price=Price(9e6, 9e6))
+    agent = Agent(model=FallbackModel(dear, server.model(any_wire, price=DOLLAR)), tools=[add])
+    with RequestContext(budget=Budget(max_cost=44)):
+        result = await agent.run("Hi")
+    cost = 46 if any_wire == "anthropic" else 44
+    assert (result.stop_reason, result.usage.cost, len(server.requests)) == ("budget", cost, 2)
+
+
+async def test_an_overriding_model_keeps_its_price(server):
+    with override_model(server.model()), pytest.raises(UsageError, match="not known"):
+        await Agent().run("Hi", ctx=RequestContext(budget=Budget(max_cost=1)))
+    assert not server.requests
 
 
 async def test_what_the_server_reports_comes_next(server):

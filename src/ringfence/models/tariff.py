@@ -18,6 +18,8 @@ _LISTS = (
     ("anthropic", "anthropic", r"claude-"),
     ("gemini", "google", r"gemini-"),
 )
+# What Anthropic and OpenAI add to the input price for a write to the cache, and for an hour's.
+_WRITE, _LONG_WRITE = 0.25, 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,8 @@ class Price:
     """What a model costs, in US dollars for a million tokens.
 
     Attributes:
-        input: For the prompt.
+        input: For the prompt. What the server says that it wrote to its cache costs 1.25 times
+            this, or twice this if it is kept for an hour.
         output: For the reply, reasoning included.
         cached: For the part of the prompt that is read from the cache. By default, as `input`.
     """
@@ -43,7 +46,8 @@ class Price:
 def at_price(price: Price, used: Tokens) -> float:
     """The dollars for a turn."""
     cached = 0 if price.cached is None else min(used.cached, used.input)
-    fresh = (used.input - cached) * price.input + used.output * price.output
+    premium = _WRITE * (used.written - used.written_long) + _LONG_WRITE * used.written_long
+    fresh = (used.input - cached + premium) * price.input + used.output * price.output
     return (fresh + cached * (price.cached or 0)) / 1e6
 
 
