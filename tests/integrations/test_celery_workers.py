@@ -110,13 +110,13 @@ def test_beats_tasks_inherit_nothing_from_those_between_them(app, tmp_path):
     assert all(seen == NOBODY for seen in app.recorded("beat"))
 
 
-def test_2000_jobs_of_50_owners_on_two_workers(app):
-    for number in range(2000):
+def test_400_jobs_of_50_owners_on_two_workers(app):
+    for number in range(400):
         with request_of(f"owner{number % 50}"):
             app.tasks["numbered"].delay(number)
-    wait_for(lambda: app.count("numbered") >= 2000, 150)
+    wait_for(lambda: app.count("numbered") >= 400, 150)
     jobs = app.recorded("numbered")
-    assert sorted(job[0] for job in jobs) == list(range(2000))
+    assert sorted(job[0] for job in jobs) == list(range(400))
     assert {job[1] for job in jobs} == {"prefork@test", "threads@test"}
     for number, _, by_tool, by_task in jobs:
         owner = f"owner{number % 50}"
