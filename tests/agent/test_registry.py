@@ -28,6 +28,7 @@ from ringfence.errors import (
     UsageError,
 )
 from ringfence.models import ScriptedModel
+from ringfence.store import open_store
 from tests.memory.locks import watch
 
 QUICK = Agent(model=ScriptedModel(["hello"]))
@@ -355,7 +356,7 @@ def test_bad_limits_are_refused(name, value):
 
 
 async def test_shared_state_is_touched_only_under_its_lock(ada, monkeypatch):
-    runs, gated = RunRegistry(), Gated()
+    runs, gated = RunRegistry(store=(store := open_store("memory:"))), Gated()
     in_registry = watch(runs, "_table")
     run = runs.start(gated.agent, "hi", ctx=ada)
     in_run = watch(run, "_events", "_waiters")
@@ -368,5 +369,6 @@ async def test_shared_state_is_touched_only_under_its_lock(ada, monkeypatch):
             runs.start(QUICK, "hi", ctx=ada)
     gated.go.set()
     assert await read(runs.events(ada, run.id)) == WHOLE
+    store.erase("ada")
     await runs.aclose()
     assert in_registry == in_run == []

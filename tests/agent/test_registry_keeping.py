@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence import Agent, Conversation, RequestContext, RunRegistry
+from ringfence import Agent, Conversation, RequestContext, RunRegistry, current_context
 from ringfence.agent.registry.table import FEW, RESERVE, Table
 from ringfence.errors import (
     ConflictError,
@@ -155,6 +155,25 @@ async def test_the_turns_of_a_chat_share_its_history(caplog):
     assert sum(m.content.startswith("shared turn") for m in held) == 20
 
 
+async def test_two_owners_with_one_history_share_no_message():
+    async with RunRegistry() as runs:
+        ada, bob = [
+            await runs.start(QUICK, "hi", ctx=of(owner), conversation=Conversation()).result()
+            for owner in ("ada", "bob")
+        ]
+    assert ada.messages == bob.messages
+    assert not {*map(id, ada.messages)} & {*map(id, bob.messages)}
+
+
+async def test_a_plain_function_that_returns_the_loop_is_called_in_the_runs_request():
+    def loop(ctx, prompt):
+        assert current_context() is ctx
+        return forever(ctx, prompt)
+
+    async with RunRegistry() as runs, of("bob"):
+        assert not runs.start(loop, "", ctx=of("ada")).done
+
+
 @pytest.mark.parametrize("elsewhere", [False, True])
 async def test_an_erase_takes_the_owners_runs_on_that_store(tmp_path, elsewhere):
     url, runs, gated = f"sqlite:///{tmp_path}/a.db", RunRegistry(), Gated()
@@ -190,10 +209,12 @@ async def test_an_erase_in_the_registrys_store_takes_runs_with_no_conversation(t
                 await runs.start(QUICK, "hi", ctx=of(owner), id="ended").result()
             live = runs.start(forever, "", ctx=of("ada"), id="live")
             (twin if elsewhere else store).erase("ada")
+            later = runs.start(forever, "", ctx=of("ada"))
             for id in ("ended", "live"):
                 with pytest.raises(NotFoundError):
                     runs.events(of("ada"), id)
             assert (await live.result()).stop_reason == "cancelled"
+            assert runs.get(of("ada"), later.id) is later
             assert all(runs.get(of(owner), "ended").done for owner in ("bob", None))
     with pytest.raises(UsageError, match="open_store"):
         RunRegistry(store=url)

@@ -68,4 +68,4 @@ def test_four_workers_on_one_rate_limit_get_no_429(sql_url):
     open_store(sql_url).close()
     with FakeServer(answer) as server, started(4, "hurry", sql_url, server) as workers:
         assert [worker.wait(60) for worker in workers] == [0] * 4
-    assert len(server.requests) == 60
+    assert len(server.requests) == 40

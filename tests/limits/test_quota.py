@@ -293,7 +293,7 @@ async def test_mistakes_are_named():
     ]:
         with pytest.raises(UsageError, match=named):
             mistake()
-    with pytest.raises(UsageError, match="owner="):
+    with pytest.raises(UsageError, match="quota is for an owner"):
         await run(Quota(store), owner=None)
     with pytest.raises(UsageError, match="ModelReply"):
         await run(Quota(store), SimpleNamespace(respond=lambda request: asyncio.sleep(0, "text")))

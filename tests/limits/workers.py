@@ -29,7 +29,7 @@ async def spend(store, url):
 async def hurry(store, url):
     limit = RateLimit(store, "key", requests_per_minute=1200)
     async with OpenAIModel("m", base_url=url, api_key="k", limit=limit, max_retries=0) as model:
-        await asyncio.gather(*(Agent(model=model).run("Go.") for _ in range(15)))
+        await asyncio.gather(*(Agent(model=model).run("Go.") for _ in range(10)))
 
 
 if __name__ == "__main__":

@@ -231,7 +231,7 @@ def test_bad_input_is_refused(store, ada, call, error):
 def test_shared_state_is_touched_only_under_its_lock(store, ada):
     memory = TieredMemory(store)
     with memory._shelves.of(ada) as shelf:
-        found = [watch(shelf._hot, "_entries"), watch(shelf, "_hot", "_warm")]
+        found = [watch(shelf._hot, "_entries"), watch(shelf, "_hot", "_warm", "_edition")]
         found.append(watch(memory._shelves, "_recent", "_shelves"))
         memory.write(ada, "k", "text")
         assert (memory.search(ada, "text"), memory.locate(ada, "k")) == ([("k", "text")], "hot")

@@ -32,7 +32,7 @@ class Watched:
 
 
 def tokens(request):
-    calls = (json.dumps(c.arguments) for m in request.messages for c in m.tool_calls)
+    calls = (str(dict(c.arguments)) for m in request.messages for c in m.tool_calls)
     texts = (request.instructions, *(m.content for m in request.messages), *calls)
     return sum(len(text.encode()) for text in texts) / 4
 
@@ -78,8 +78,9 @@ async def test_500_turns_stay_within_the_budget_and_the_first_is_recalled(store,
     await agent.run("My locker code is 4711.", ctx=ada, conversation=conversation)
     for n in range(499):
         await agent.run(f"Message {n} is about my day.", ctx=ada, conversation=conversation)
-    assert 5000 < max(map(tokens, model.requests)) <= 8000
-    assert min(map(tokens, model.requests[200:])) > 2500
+    sizes = [*map(tokens, model.requests)]
+    assert 5000 < max(sizes) <= 8000
+    assert min(sizes[200:]) > 2500
     assert len(conversation.messages) == 2000
     last = model.requests[-1]
     assert "recall" in last.instructions

@@ -17,6 +17,7 @@ from ringfence.documents.shelf import Document
 from ringfence.errors import ToolError
 from ringfence.models import Message, ToolCall
 
+FORMAT = 1
 MAX_SEEN = 1000
 _PAGE = re.compile(r'<(document(?:-[0-9a-f]{20})?) id="')
 _WRITE = re.compile(r"(?:Edited|Updated|Created) [\w-]+\. It is now [\w ]+\.")
@@ -25,7 +26,7 @@ _WRITE = re.compile(r"(?:Edited|Updated|Created) [\w-]+\. It is now [\w ]+\.")
 def _blank() -> dict[str, Any]:
     # Each value is replaced, never changed, since another thread may be taking a snapshot.
     return {
-        "format": 1,
+        "format": FORMAT,
         # By id, a version and the two ways to know it: each of its "pages", or all that was
         # "written". Both are digests, and `None` stands for what the model has not had.
         "seen": {},
@@ -44,6 +45,8 @@ _notes = RequestVar("ringfence.documents", factory=_blank, portable=True)
 class View:
     def __init__(self, ctx: RequestContext) -> None:
         self.notes = _notes.get(ctx=ctx)
+        if self.notes.get("format") != FORMAT:  # From a newer release: the model must read again.
+            self.notes.update(_blank())
         self.shown: Message | None = None
         self.turns: tuple[object, asyncio.Lock] | None = None
 

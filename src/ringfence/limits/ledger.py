@@ -135,7 +135,10 @@ def _try(store: Store, key: Key, entries: list[Entry]) -> list[object]:
     if before.get("format") != FORMAT:
         raise StoreError(f"A {key.kind} record is from a newer release. Upgrade ringfence.")
     data = deepcopy(before)
-    results = [entry.apply(data) for entry in entries]
+    try:
+        results = [entry.apply(data) for entry in entries]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StoreError(f"The {key.kind} record {key.id!r} is damaged. Delete it.") from error
     if data != before:
         store.write(key.owner, Write(key.kind, key.id, data, record.version if record else 0))
     return results
