@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from ringfence import RequestContext
 from ringfence.assign import Assigner, GitHub, Target, github
 from ringfence.errors import ContextClosedError, ToolError, UsageError
-from ringfence.models import admission, failures
+from ringfence.models import failures
+from ringfence.models.client import admission
 from tests.assign.github_server import TOKEN, GitHubServer
 from tests.support import in_threads
 
@@ -219,7 +220,7 @@ async def test_nothing_is_sent_for_a_request_that_has_ended(server):
 
 
 def test_one_back_end_serves_many_loops_with_one_set_of_pools(server, monkeypatch):
-    from ringfence.models import pool
+    from ringfence.models.client import pool
 
     made, build = [], pool.Pools
     monkeypatch.setattr(pool, "Pools", lambda *a: made.append(time.sleep(0.05)) or build(*a))

@@ -8,8 +8,9 @@ import pytest
 
 from ringfence import Agent, RequestContext
 from ringfence.errors import ModelError, UsageError
-from ringfence.models import Message, ModelSettings, admission
-from ringfence.models.admission import Gate, Gates
+from ringfence.models import Message, ModelSettings
+from ringfence.models.client import admission
+from ringfence.models.client.admission import Gate, Gates
 from ringfence.models.failures import Failure, spent_for
 from tests.models.asking import ask
 from tests.models.server import Raw, Turn, chunk, error, sse

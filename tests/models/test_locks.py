@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ringfence.errors import ModelError
-from ringfence.models import ScriptedModel, admission
-from ringfence.models.admission import Gate, Gates
+from ringfence.models import ScriptedModel
+from ringfence.models.client import admission
+from ringfence.models.client.admission import Gate, Gates
 from ringfence.models.failures import Failure
 from ringfence.models.names import ModelNames
 from tests.models.asking import ask

@@ -8,7 +8,7 @@ from itertools import count
 
 import pytest
 
-from ringfence.models.pace import MEMORY, OUTAGE, Pace
+from ringfence.models.client.pace import MEMORY, OUTAGE, Pace
 
 
 def bucket(rate, burst):

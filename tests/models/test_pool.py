@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from yarl import URL
 
 from ringfence.errors import ModelError, UsageError
-from ringfence.models import Message, pool
+from ringfence.models import Message
+from ringfence.models.client import pool
 from tests.models.asking import ask
 from tests.models.server import FakeServer, Raw, Turn, chunk, sse
 from tests.support import free_port

@@ -18,12 +18,12 @@ from ringfence._runtime.checks import check_limit
 from ringfence.assign.ledger import Skipped, Target
 from ringfence.context import RequestContext
 from ringfence.errors import ToolError, UsageError
-from ringfence.models.admission import Gate
+from ringfence.models.client.admission import Gate
 from ringfence.models.endpoint import parse_url
 from ringfence.models.failures import Failure, gist, retry_after
 
 if TYPE_CHECKING:
-    from ringfence.models.pool import Pools
+    from ringfence.models.client.pool import Pools
 
 Answer: TypeAlias = tuple[int, bytes]
 MAX_ATTEMPTS = 3
@@ -162,7 +162,7 @@ class GitHub:
         raise ToolError(why)
 
     async def _request(self, path: str, sent: object) -> tuple[int, Mapping[str, str], bytes]:
-        from ringfence.models.pool import Pools
+        from ringfence.models.client.pool import Pools
 
         with self._lock:
             pools = self._pools = self._pools or Pools(self._url.geturl(), self._timeout)

@@ -69,7 +69,7 @@ class RateLimit(Shared):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    # This and `_settle` are what a model needs of it: `ringfence.models.admission.Limit`.
+    # This and `_settle` are what a model needs of it: `ringfence.models.client.admission.Limit`.
     async def _acquire(self, tokens: int, deadline: float | None = None) -> Any:
         line, ctx = self._lines.get(), get_current()
         left = None if deadline is None else deadline + _GRACE - time.monotonic()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from ringfence._messages import ModelSettings
-from ringfence.models.admission import Limit
+from ringfence.models.client.admission import Limit
+from ringfence.models.client.exchange import Post
+from ringfence.models.client.transport import HttpModel
 from ringfence.models.endpoint import locate
-from ringfence.models.exchange import Post
 from ringfence.models.formats import messages
 from ringfence.models.formats.messages_reply import MessagesReader
 from ringfence.models.formats.turn import Turn
 from ringfence.models.formats.wire import dump
 from ringfence.models.tariff import Price
-from ringfence.models.transport import HttpModel
 
 
 class AnthropicModel(HttpModel):

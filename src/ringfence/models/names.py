@@ -16,7 +16,7 @@ from ringfence.errors import UsageError
 from ringfence.models.endpoint import locate
 
 if TYPE_CHECKING:
-    from ringfence.models.transport import HttpModel
+    from ringfence.models.client.transport import HttpModel
 
 MAX_MODELS = 64
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from ringfence._messages import ModelSettings
 from ringfence._runtime.checks import check_limit
 from ringfence.errors import UsageError
-from ringfence.models.admission import Limit
+from ringfence.models.client.admission import Limit
+from ringfence.models.client.exchange import Post
+from ringfence.models.client.transport import HttpModel
 from ringfence.models.endpoint import locate, ollama_host
-from ringfence.models.exchange import Post
 from ringfence.models.formats import chat, ollama
 from ringfence.models.formats.chat_reply import ChatReader
 from ringfence.models.formats.turn import Turn, prompt_tokens
 from ringfence.models.formats.wire import dump
 from ringfence.models.tariff import Price
-from ringfence.models.transport import HttpModel
 
 _DEFAULT_CONTEXT = 4096  # The least that a server gives unasked.
 

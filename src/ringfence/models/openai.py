@@ -6,9 +6,10 @@ from typing import Literal
 
 from ringfence._messages import ModelSettings
 from ringfence.errors import UsageError
-from ringfence.models.admission import Limit
+from ringfence.models.client.admission import Limit
+from ringfence.models.client.exchange import Post
+from ringfence.models.client.transport import HttpModel
 from ringfence.models.endpoint import locate
-from ringfence.models.exchange import Post
 from ringfence.models.formats import chat, responses
 from ringfence.models.formats.chat_reply import ChatReader
 from ringfence.models.formats.families import gpt
@@ -16,7 +17,6 @@ from ringfence.models.formats.responses_reply import ResponsesReader
 from ringfence.models.formats.turn import Turn
 from ringfence.models.formats.wire import dump
 from ringfence.models.tariff import Price
-from ringfence.models.transport import HttpModel
 
 
 class OpenAIModel(HttpModel):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-from ringfence.models.transport import HttpModel
+from ringfence.models.client.transport import HttpModel
 from ringfence.models.watch import ModelCheckError, Watch
 
 

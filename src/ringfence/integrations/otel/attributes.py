@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ringfence._messages import Message, ModelReply, ModelRequest
 from ringfence.context import Usage
-from ringfence.models.transport import address
+from ringfence.models.client.transport import address
 
 Attributes: TypeAlias = dict[str, Any]
 _PROVIDERS = (("azure", "azure.ai.openai"), ("gemini", "gcp.gemini"), ("mistral", "mistral_ai"))

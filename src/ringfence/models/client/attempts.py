@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ringfence._messages import Message, Model, ModelReply
-from ringfence.models.admission import Gate, Limit
-from ringfence.models.exchange import Exchange, Post
+from ringfence.models.client.admission import Gate, Limit
+from ringfence.models.client.exchange import Exchange, Post
 from ringfence.models.failures import Failure
 from ringfence.models.formats.quirks import ROOMIER, taught
 from ringfence.models.formats.turn import Tokens, Turn
@@ -16,7 +16,7 @@ from ringfence.models.prices import added, expected
 from ringfence.models.tariff import Tariff
 
 if TYPE_CHECKING:
-    from ringfence.models.pool import Pools
+    from ringfence.models.client.pool import Pools
 
 
 class Attempts:

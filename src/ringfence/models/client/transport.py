@@ -15,10 +15,10 @@ from ringfence._messages import ModelReply, ModelRequest, ModelSettings, keep_pa
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.forks import PerProcess
 from ringfence.errors import ModelError, UsageError
-from ringfence.models.admission import Gates, Limit
-from ringfence.models.attempts import Attempts
+from ringfence.models.client.admission import Gates, Limit
+from ringfence.models.client.attempts import Attempts
+from ringfence.models.client.exchange import Post
 from ringfence.models.endpoint import credentials, overlaid, vendor_at
-from ringfence.models.exchange import Post
 from ringfence.models.failures import Failure
 from ringfence.models.formats.quirks import PASSING, foretold
 from ringfence.models.formats.turn import Turn
@@ -26,7 +26,7 @@ from ringfence.models.formats.wire import dump
 from ringfence.models.tariff import Price, Tariff
 
 if TYPE_CHECKING:
-    from ringfence.models.pool import Pools
+    from ringfence.models.client.pool import Pools
 
 _MOST_LESSONS = 64
 
@@ -174,7 +174,7 @@ def address(model: object) -> tuple[str | None, int | None]:
 
 
 def _pools(url: str, connect_timeout: float) -> Pools:
-    from ringfence.models.pool import Pools
+    from ringfence.models.client.pool import Pools
 
     return Pools(url, connect_timeout)
 

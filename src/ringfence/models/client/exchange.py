@@ -14,8 +14,8 @@ from ringfence.models.formats.reader import Reader
 from ringfence.models.formats.turn import Turn
 
 if TYPE_CHECKING:
-    from ringfence.models.pool import Pools
-    from ringfence.models.waiting import Answer
+    from ringfence.models.client.pool import Pools
+    from ringfence.models.client.waiting import Answer
 
 _EXCERPT_BYTES = 64 << 10
 _LINGER = 0.25  # Seconds to wait for a finished body's end, so that its connection can be reused.

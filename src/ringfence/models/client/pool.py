@@ -18,7 +18,7 @@ from yarl import URL
 
 from ringfence._runtime.steps import await_in
 from ringfence.errors import UsageError
-from ringfence.models.waiting import Answer, answer
+from ringfence.models.client.waiting import Answer, answer
 
 # asyncio asks for 256 KiB at each read. The C library maps and unmaps a block of that size, which
 # is a fifth of the cost of a streamed token.

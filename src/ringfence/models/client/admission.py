@@ -16,8 +16,8 @@ from cachetools import LRUCache
 from ringfence._runtime.gate import FairGate
 from ringfence._runtime.loops import call_in, wake
 from ringfence.context.inner import get_current
+from ringfence.models.client.pace import MEMORY, OUTAGE, Pace, Start
 from ringfence.models.failures import Failure
-from ringfence.models.pace import MEMORY, OUTAGE, Pace, Start
 
 T = TypeVar("T")
 MAX_GATES = 1024
