@@ -159,17 +159,18 @@ def test_globals_of_a_file_that_is_not_a_module_are_searched():
     assert "steps.seen still holds the owner" in failure(namespace["work"])
 
 
-def test_logs_output_and_libraries_memos_are_not_holders(load, caplog, capsys):
+def test_logs_output_and_libraries_memos_are_not_holders(load, caplog, capsys, recwarn):
     library = load(
         "import functools\nparse = functools.lru_cache(lambda text: text)",
         "library",
         "/env/site-packages/library.py",
     )
     app = load("""
-        import library, logging, re
+        import library, logging, re, warnings
         log = logging.getLogger("app")
         def work(ctx):
             log.warning("%s", ctx.owner), print(ctx.owner), re.compile(ctx.owner)
+            warnings.warn(ctx.owner)
             return library.parse(ctx.owner)
     """)
     check_isolation(app.work)

@@ -24,10 +24,12 @@ weak, plugins, hits, metrics = weakref.WeakSet(), {}, 0, []
 bound = functools.partial(print, [])
 api, client = starlette.applications.Starlette(), httpx.Client(verify=False)
 client.headers.clear()
+pending, done = ['job'], []
 
 class Runner:
     runs, total = [], 0
     def __init__(self): self.recent = collections.deque()
+    def go(self): pass
     @staticmethod
     def remember(value, seen=[]): seen.append(value)
 
@@ -63,6 +65,9 @@ DIRTY = {
     "names.append(1)": "names[0] was added",
     "state.table['a']['b'][0] = 2": "table['a']['b'][0] went from 1 to 2",
     "state.names_of['me'] = state.names_of.pop('self')": "names_of['me'] was added",
+    "state.done.append(state.pending.pop())": "done[0] was added",
+    "state.client.cookies.set('a', 'b')": "client._cookies.jar._cookies[''] was added",
+    "state.counter.__defaults__ = (1,)": "counter.__defaults__ went from None to (1)",
     "state.tags.clear()": "tags['x'] was removed",
     "state.new = None": "new was added",
     "state.day = state.day.replace(day=2)": "day was replaced",
@@ -93,6 +98,8 @@ CLEAN = (
     "state.table['z'] = 1; del state.table['z']",
     "state.table = dict(reversed(state.table.items())); state.runner = copy.deepcopy(state.runner)",
     "state.day = copy.deepcopy(state.day); state.log.warning('a'); state.weak.add(Kept)",
+    "state.runner.go = state.runner.go",  # What an older monkeypatch leaves.
+    "state.runner.runs = state.runner.runs; ~state.Color.RED",
     "state.Color(3); copy.copy(state.slotted); state.Runner.__annotations__; warnings.warn('a')",
     "state.site.test_client().get('/'); state.Settings.model_json_schema()",
     "import app.plugin; assert state.plugins",

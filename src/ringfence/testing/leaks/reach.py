@@ -29,6 +29,7 @@ _DEAD_ENDS = (
     *(int, float, CodeType, FrameType, ModuleType),
     *(asyncio.AbstractEventLoop, logging.Filterer, logging.Manager),
 )
+_PYTHONS = ("__builtins__", "__warningregistry__")
 _CONTAINERS = (list, tuple, dict, set)
 
 
@@ -148,7 +149,7 @@ class Search:
         assert self._holders is not None  # noqa: S101
         if owner.partition(".")[0] in libraries.PACKAGES:
             items = [(name, value) for name, value in items if not libraries.is_record(name)]
-        self._holders += ((form.format(owner, k), v) for k, v in items if k != "__builtins__")
+        self._holders += ((form.format(owner, k), v) for k, v in items if k not in _PYTHONS)
 
     def _named(self, name: str) -> Iterator[object]:
         """The object of a dotted name, which is then allowed under its other names too."""

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from inspect import getattr_static
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -57,11 +57,14 @@ class Picture:
         queue: list[tuple[Any, Reader]] = [(n, reading.read_namespace) for n in namespaces]
         seen.update(self._modules)
         self._parts: list[Any] = []
+        self._dicts: list[Any] = []
         self._polled: list[_Node] = []
         for item, reader in queue:  # It grows.
             node = self._nodes[id(item)] = _Node(item, reader, self._read(item, reader))
             if (parts := reading.watched_parts(item, reader)) is not None:
                 self._parts += parts
+                if reader in reading.OF_DATA and issubclass(type(parts[0]), dict):
+                    self._dicts.append(parts[0])
             elif node.contents or reader not in _OF_LIBRARIES:
                 self._polled.append(node)
             for value in node.contents.values():
@@ -69,7 +72,7 @@ class Picture:
                     seen.add(id(value))
                     if (its := readers.of(value)) is not None:
                         queue.append((value, its))
-        self._dicts = [part for part in self._parts if issubclass(type(part), dict)]
+        self._functions = [item for item, _ in queue if type(item) is FunctionType]
 
     def _read(self, item: object, reader: Reader) -> Contents:
         contents = reader(item)
@@ -80,7 +83,11 @@ class Picture:
     def _referents(self) -> list[Any]:
         # The collector passes over keys that are text. Copies, since a thread may be writing.
         keys = chain.from_iterable(map(tuple, map(dict.keys, self._dicts)))
-        return [*gc.get_referents(*self._parts), *keys]
+        flat = gc.get_referents(*self._parts)
+        flat += keys
+        for name in ("__defaults__", "__kwdefaults__"):
+            flat += map(attrgetter(name), self._functions)
+        return flat
 
     def is_whole(self) -> bool:
         """Whether no module has been loaded or replaced since."""
@@ -138,6 +145,8 @@ class Picture:
                     lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
                     if a is _ABSENT and issubclass(type(old), defaultdict):
                         lazy = later._is_hollow(b)  # A read alone puts it there.
+                    elif a is _ABSENT and _is_inherited(old, place, b):
+                        lazy = True
                     if not lazy and (a is not b or id(a) in self._nodes):
                         queue.append(((path, place), a, b))
 
@@ -150,6 +159,13 @@ class Picture:
 
 def _is_data(value: object) -> bool:
     return not issubclass(type(value), type | FunctionType)
+
+
+def _is_inherited(item: object, place: object, value: Any) -> bool:
+    """Saving an attribute and setting it back leaves the instance a copy of its class's."""
+    if type(value) is MethodType and value.__self__ is item:
+        value = value.__func__
+    return type(place) is str and getattr_static(type(item), place, _ABSENT) is value
 
 
 def _may_be_copy(before: _Node, after: _Node) -> bool:

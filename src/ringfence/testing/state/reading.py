@@ -25,8 +25,11 @@ PLAIN = frozenset((str, int, float, bool, bytes, complex, type(None)))
 COLLECTIONS = (dict, list, set, deque)
 _HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, threading.Event)
 # Where a library keeps its user's values in a class of its own: `app.state`, `client.headers`.
-_FOR_USERS = ("state", "headers", "_headers")
-_USERS_TYPES = ("State", "Headers", "CaseInsensitiveDict")
+_FOR_USERS = ("state", "headers", "_headers", "cookies", "_cookies", "jar")
+_USERS_TYPES = (
+    *("State", "Headers", "CaseInsensitiveDict"),
+    *("Cookies", "CookieJar", "RequestsCookieJar"),
+)
 # Python, test tools and ORMs make these on first use.
 _NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
 
@@ -73,14 +76,15 @@ class Readers:
         if "logging" in modules or "unittest.mock" in modules or _RUNNERS & libraries:
             return None
         if modules[0] in self._modules:
-            return _public if libraries else read_all
+            return _public if libraries or "enum" in modules else read_all
         if issubclass(cls, (*COLLECTIONS, tuple, frozenset)):
             return read_items
         if issubclass(cls, _HOLDERS):
             return _public if libraries else read_all
+        if of_class(cls, "__name__") in _USERS_TYPES:
+            return read_all_collections
         if libraries:
-            holds = "collections.abc" in modules or of_class(cls, "__name__") == "State"
-            return read_all_collections if holds else read_collections
+            return read_all_collections if "collections.abc" in modules else read_collections
         return None
 
 
@@ -118,18 +122,19 @@ def read_class(cls: type) -> Contents:
 
 def read_collections(item: object) -> Contents:
     """Such as `app.config`. The rest of a library's object is its own business."""
-    return {
-        name: value
-        for name, value in attributes(item)
-        if type(name) is str
-        if (name[:1] != "_" and issubclass(type(value), COLLECTIONS))
-        or (name in _FOR_USERS and of_class(type(value), "__name__") in _USERS_TYPES)
-    }
+    return {n: v for n, v in read_all_collections(item).items() if n[:1] != "_" or _is_users(n, v)}
 
 
 def read_all_collections(item: object) -> Contents:
-    found = attributes(item)
-    return {n: v for n, v in found if type(n) is str and issubclass(type(v), COLLECTIONS)}
+    return {
+        name: value
+        for name, value in attributes(item)
+        if type(name) is str and (issubclass(type(value), COLLECTIONS) or _is_users(name, value))
+    }
+
+
+def _is_users(name: str, value: object) -> bool:
+    return name in _FOR_USERS and of_class(type(value), "__name__") in _USERS_TYPES
 
 
 def _public(item: object) -> Contents:
@@ -162,16 +167,19 @@ def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
         return tuple(gc.get_referents(of_class(item, "__dict__")))  # type: ignore[arg-type]
     if reader is _function:
         assert isinstance(item, FunctionType)  # noqa: S101
-        return (vars(item), item, *(item.__closure__ or ()))
+        return (vars(item), *(item.__closure__ or ()))  # Its defaults are read apart.
     if reader in (read_items, read_namespace):
-        return (item,)
+        return (item, _FENCE)
     if reader in (read_all, _public):
-        return (own_dict(item), item)
+        return (own_dict(item), item, _FENCE)
     return None
 
 
+# Without it, a value that moves from one list to the next would leave the referents as they were.
+_FENCE = (object(),)
 # By id, since hashing a class can run its metaclass's code.
 PLAIN_IDS = frozenset(map(id, PLAIN))
+OF_DATA = (read_items, read_all, _public)
 _RUNNERS = frozenset(("_pytest", "hypothesis", "pluggy"))
 _READERS: tuple[tuple[Any, Reader | None], ...] = (
     (ModuleType, None),
