@@ -77,6 +77,7 @@ async def test_an_erase_leaves_none_of_the_owners_text_in_the_process():
         store.erase("ada")
         store.erase("nobody")
         assert shelf.resident() == []
+        assert memory._shelves.find(("bo",)).resident()
         assert [name[0] for name in memory._shelves._recent] == ["bo", "bo"]
 
 
@@ -90,6 +91,13 @@ async def test_a_run_under_way_archives_nothing_after_an_erase(store):
     with pytest.raises(StoreError, match="erased"):
         await agent.run("secret", ctx=ada(), conversation=Conversation())
     assert store.export("ada")["records"] == []
+
+
+def test_a_search_of_the_store_excludes_the_same_owners_other_searches(monkeypatch):
+    memory, held = TieredMemory(store := open_store("memory:")), []
+    with memory._shelves.of(ada()) as shelf:
+        monkeypatch.setattr(store, "list", lambda *_, **__: held.append(shelf.scanning.locked()))
+        assert (memory.search(ada(), "word"), held) == ([], [True])
 
 
 async def test_one_owners_recalls_go_one_at_a_time_and_hold_up_nobody(store, monkeypatch):
