@@ -21,7 +21,7 @@ from ringfence.errors import (
 from ringfence.models import ScriptedModel
 from ringfence.plans import PlanLifecycle, records
 from ringfence.store import Write, open_store
-from ringfence.store.inner import journals
+from ringfence.store.inner import Change, Key, journals
 from ringfence.store.journal import in_memory
 from tests.services import until
 from tests.store.racing import meeting, together
@@ -417,14 +417,45 @@ def test_a_plan_that_ends_while_postgresql_restarts_is_kept(fragile_postgres, po
 def test_a_worker_that_is_given_up_on_cannot_come_back(desk, monkeypatch):
     def stall(request):
         monkeypatch.setattr(records, "time", lambda: 1e12)
-        assert desk.elsewhere().list(desk.ctx)[0].status == "execute"  # A wrong clock is no reason.
+        seen.append(desk.elsewhere().list(desk.ctx)[0].status)
         monkeypatch.setattr(in_memory, "monotonic", lambda: 1e12)
-        assert "lease ran out" in desk.elsewhere().list(desk.ctx)[0].reason
+        seen.append(desk.elsewhere().list(desk.ctx)[0].status)
         return "Done."
 
-    plan = desk.plan(FIX, stall)
+    plan, seen = desk.plan(FIX, stall), []
     assert "lease ran out" in desk.plans.execute(desk.ctx, plan).reason
+    assert seen == ["execute", "error"]  # One worker's wrong clock is no reason.
     assert desk.plans.diff(desk.ctx, plan) == ""
+
+
+def test_a_worker_that_has_lost_its_lease_writes_nothing(desk):
+    def lose(request):
+        journals(desk.store).commit_sync(Change(key=Key("ada", "plan", plan), force=True))
+        return "Done."
+
+    plan = desk.plan(FIX, lose)
+    assert desk.plans.execute(desk.ctx, plan).status == "execute"
+    assert desk.plans.diff(desk.ctx, plan) == ""
+
+
+def test_cancel_takes_the_lease_of_a_worker_that_has_not_noticed(desk, pool):
+    pool.submit((gate := threading.Event()).wait, 30)
+    plan = desk.plan(executor=pool)
+    desk.plans.execute(desk.ctx, plan)
+    desk.elsewhere().cancel(desk.ctx, plan)
+    left = desk.store.export("ada")["journals"]
+    gate.set()
+    assert left == []
+
+
+def test_a_slow_look_at_the_plan_has_no_others_queued_behind_it(desk, pool, monkeypatch):
+    plan, held = desk.plan(desk.hang, executor=pool), []
+    desk.plans.execute(desk.ctx, plan)
+    assert desk.working.wait(30)
+    ((worker,),) = desk.plans._workers.values()
+    monkeypatch.setattr(worker, "_working", lambda: held.append(worker._lease.on_tick()))
+    until(lambda: held)
+    assert held[0] is True  # and not a new job
 
 
 def test_a_worker_that_cannot_renew_its_lease_stops(desk, pool, caplog, monkeypatch):
