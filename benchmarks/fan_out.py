@@ -2,21 +2,22 @@
 
     python benchmarks/fan_out.py [ITEMS]
 
-Each figure comes from a process of its own.
+The two take short turns, and the CPU figure is the median of the rounds.
 """
 
 import asyncio
-import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
-from figures import emit
+from figures import emit, in_turns
 
 from ringfence import Agent, RequestContext, ToolCall, Usage, fan_out
 from ringfence.models import ScriptedModel
 
 CONCURRENCY = 100
+ROUNDS = 25
 
 
 async def look_up(order: int) -> str:
@@ -52,35 +53,41 @@ async def semaphore(count, ended):
             group.create_task(one(item))
 
 
-def measure(way, count):
-    """CPU seconds, and the MiB by which memory grew between the first tenth and the end."""
-    seen, turns, sizes = 0, 0, []
+def play(way, count, on_end=int):
+    """CPU seconds for this many items. `on_end` is told how many have ended."""
+    seen = turns = 0
 
     def ended(usage: Usage):
         nonlocal seen, turns
         seen, turns = seen + 1, turns + usage.turns
-        if seen in (count // 10, count):
-            sizes.append(psutil.Process().memory_info().rss / 2**20)
+        on_end(seen)
 
     began = time.process_time()
     with RequestContext(owner="nightly"):
         asyncio.run(way(count, ended))
     assert turns == 2 * count
-    print(time.process_time() - began, sizes[-1] - sizes[0])
+    return time.process_time() - began
+
+
+def growth(count):
+    """The MiB by which memory grows in one batch, between its first tenth and its end."""
+    sizes = []
+
+    def weigh(seen):
+        if seen in (count // 10, count):
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+
+    play(batch, count, weigh)
+    return sizes[-1] - sizes[0]
 
 
 def main(count):
-    (ours, growth), (bare, _) = (
-        map(float, subprocess.check_output([sys.executable, __file__, count, way]).split())
-        for way in ("batch", "semaphore")
-    )
-    measure, ratio = f"{int(count):,} items through `fan_out`", ours / bare
+    grown = growth(count)  # First, while the process has no freed memory to use again.
+    cpu = in_turns(ROUNDS, {way: partial(play, way, count // ROUNDS) for way in (batch, semaphore)})
+    measure, ratio = f"{count:,} items through `fan_out`", cpu[batch] / cpu[semaphore]
     emit(f"{measure}: CPU", "at most 1.25× a bare semaphore", f"{ratio:.2f}×", ratio <= 1.25)
-    emit(f"{measure}: memory", "grows by under 2 MiB", f"{growth:.1f} MiB", growth < 2)
+    emit(f"{measure}: memory", "grows by under 2 MiB", f"{grown:.1f} MiB", grown < 2)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        measure(globals()[sys.argv[2]], int(sys.argv[1]))
-    else:
-        sys.exit(main(sys.argv[1] if sys.argv[1:] else "100000"))
+    main(int(sys.argv[1]) if sys.argv[1:] else 100_000)
