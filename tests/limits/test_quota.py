@@ -69,6 +69,7 @@ async def test_a_spent_quota_ends_the_run_and_spares_other_owners(any_store, lim
     results = [await run(quota, model) for _ in range(3)]
     assert [r.stop_reason for r in results] == ["done", "done", "budget"]
     assert (results[2].problem.code, model.calls) == ("quota", 2)
+    assert [r.usage.turns for r in results] == [1, 1, 0]
     usage = await spent(Quota(any_store))
     assert (usage, usage.cost) == (Usage(2, 0, 200, 20), 2)
     assert (await run(quota, owner="bo")).output == "ok"

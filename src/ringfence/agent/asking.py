@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from inspect import isawaitable
@@ -27,7 +26,7 @@ from ringfence.agent.run import Run
 from ringfence.agent.spec import add_tool
 from ringfence.agent.state import Replied, StopReason
 from ringfence.context import active_model, inner
-from ringfence.errors import ModelError, UsageError
+from ringfence.errors import ModelError, QuotaSpent, UsageError
 from ringfence.limits.inner import within
 from ringfence.models.prices import priced, require_price
 from ringfence.tools import Tool
@@ -130,10 +129,10 @@ class Asking(Run):
         self.note(Replied(message, reply.truncated, spent))
 
     def break_off(self, error: BaseException) -> None:
-        """Charge what had come of the reply, if the error has cut one off."""
+        """Take note of an error, in case it is the model call that it ended."""
         if self.unpaid is not None:
             self.unpaid = None
-            self._charge_part(error)
+            self._settle(error)
 
     async def _ask_hooks(self, request: ModelRequest) -> ModelReply:
         """All that the hooks can reach and change is this run's own."""
@@ -169,15 +168,15 @@ class Asking(Run):
         """A hook's model call. It is charged here, since the hook may throw the reply away."""
         try:
             return self._charged(request.model, await self._send(request.model, request))
-        except (ModelError, asyncio.CancelledError) as error:
-            self._charge_part(error)
+        except BaseException as error:
+            self._settle(error)
             if not isinstance(error, ModelError):
                 raise
             own = taken_over(error)
             raise own from own.__cause__
 
     def _send(self, model: Any, request: ModelRequest) -> Awaitable[ModelReply]:
-        if self.meter.limits_cost():
+        if self.limits_cost:
             require_price(model)
         quota = inner.quota(self.ctx)
         return within(quota, self.ctx, model, request) if quota else model.respond(request)
@@ -188,15 +187,18 @@ class Asking(Run):
         if reply.cost is None and hasattr(model, "price"):
             reply = priced(reply, model)
         self.meter.charge(reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cost)
-        if reply.cost is None and self.meter.limits_cost():
+        if reply.cost is None and self.limits_cost:
             raise UsageError(
                 f"The budget limits cost, but {model!r:.60} gave a reply with none. Give the model "
                 "price=Price(...), or set ModelReply(cost=)."
             )
         return reply
 
-    def _charge_part(self, error: BaseException) -> None:
-        if part := partial_reply(error):
+    def _settle(self, error: BaseException) -> None:
+        """Square the account for a model call that gave no whole reply."""
+        if isinstance(error, QuotaSpent):
+            self.meter.return_turn()
+        elif part := partial_reply(error):
             self.meter.charge(part.input_tokens, part.output_tokens, part.cached_tokens, part.cost)
             # What a hook keeps from the reader, it has not checked yet.
             self.cut = "" if self.spec.on_model else part.message.content

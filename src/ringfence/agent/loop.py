@@ -46,11 +46,13 @@ class Loop(Asking):
     async def _converse(self, prompt: Message) -> RunResult[Any]:
         # Thousands of runs may wait for their models, so each does that in this frame alone.
         if not self.spec.on_run:
-            inner.begin_run(self.caller, self.ctx)
-        ended = None
+            inner.begin_run(self.ctx)
+        ended, self.cut = None, ""
         try:
             with Interrupt(self.ctx) as interrupt:
-                await self._open(prompt, interrupt)
+                if self.journal is not None:
+                    self.state = await self.journal.open(self.ctx, interrupt)
+                self._begin(prompt)
                 try:
                     while isinstance(step := await self._advance(interrupt), ModelRequest):
                         self.hear(await self.ask(step))
@@ -77,10 +79,8 @@ class Loop(Asking):
         finally:
             await self._close()
 
-    async def _open(self, prompt: Message, interrupt: Interrupt) -> None:
-        spec, self.cut = self.spec, ""
-        if self.journal is not None:
-            self.state = await self.journal.open(self.ctx, interrupt)
+    def _begin(self, prompt: Message) -> None:
+        spec = self.spec
         if self.state.ended or len(self.state.history) == self.state.earlier:
             self.retries = 0
             self.note(Started(prompt))
@@ -142,7 +142,7 @@ class Loop(Asking):
         return None
 
     async def _through_hooks(self, prompt: Message) -> RunResult[Any]:
-        inner.begin_run(self.caller, self.ctx)
+        inner.begin_run(self.ctx)
         try:
             return self._logged(await self._hooked(prompt))
         finally:

@@ -41,9 +41,9 @@ class Run:
         "_debug",
         "agent",
         "audience",
-        "caller",
         "ctx",
         "journal",
+        "limits_cost",
         "meter",
         "spec",
         "state",
@@ -58,9 +58,10 @@ class Run:
         self.spec = spec
         self.journal = journal
         self.audience: Audience | None = None
-        self.caller = caller = ctx or inner.get_current()
+        caller = ctx or inner.get_current()
         self.ctx = RequestContext() if caller is None else inner.prepare_run(caller)
         self.meter = inner.meter(self.ctx)
+        self.limits_cost = self.meter.limits_cost()
         self.state = State()
         self._debug = log.isEnabledFor(logging.DEBUG)
 

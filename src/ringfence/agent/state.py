@@ -142,7 +142,7 @@ class Replied:
         if message.content and not message.content.isspace():
             state.text = message.content
         if message.tool_calls:
-            state.steps = list(map(Step, message.tool_calls))
+            state.steps = [Step(call) for call in message.tool_calls]
         else:
             state.reply = self
 

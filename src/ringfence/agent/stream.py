@@ -129,4 +129,5 @@ async def _produce(run: Loop, prompt: Message, channel: Channel) -> None:
 
 
 def _abandon(task: asyncio.Task[None]) -> None:
-    call_in(task.get_loop(), task.cancel)
+    if not task.done():  # Most are, and waking the event loop costs system calls.
+        call_in(task.get_loop(), task.cancel)

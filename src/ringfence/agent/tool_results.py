@@ -5,13 +5,13 @@ from __future__ import annotations
 from pydantic_core import to_json
 
 from ringfence._messages import File, Image, Message, ToolCall, compose
+from ringfence.tools.running import PLAIN
 
 MAX_RESULT_CHARS = 100_000
-_MAY_SHOW = (Image, File, list, tuple)
 
 
 def succeeded(call: ToolCall, value: object) -> Message:
-    if not isinstance(value, _MAY_SHOW) or not _has_media(value):
+    if type(value) in PLAIN or not _has_media(value):
         return Message("tool", _bounded(as_text(value)), (), call.id)
     parts, room = list[str | Image | File](), MAX_RESULT_CHARS
     for part in value if isinstance(value, list | tuple) else (value,):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable
 from threading import RLock
 from typing import Any, Literal, TypeVar
@@ -64,8 +63,8 @@ class Meter:
 
     @property
     def deadline(self) -> float | None:
-        """When the time is up, as `time.monotonic()` counts now."""
-        return None if self._deadline is None else time.monotonic() + self._deadline.left()
+        """When the time is up by `time.monotonic()`, as of the latest check."""
+        return None if self._deadline is None else self._deadline.at
 
     @property
     def run_counts(self) -> dict[Hashable, int]:
@@ -127,6 +126,12 @@ class Meter:
                 meter._turns += 1
                 meter = meter._parent
         return None
+
+    def return_turn(self) -> None:
+        """Undo `take_turn`, for a call that was never made."""
+        with self.lock:
+            for meter in self._line():
+                meter._turns -= 1
 
     def charge(
         self, input_tokens: int, output_tokens: int, cached_tokens: int, cost: float | None

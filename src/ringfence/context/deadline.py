@@ -15,23 +15,27 @@ class Deadline:
 
     The two agree, unless a test has replaced one. Each field is replaced whole, so threads need
     no lock.
+
+    Attributes:
+        at: When it passes by `time.monotonic`, as of the latest reading.
     """
 
-    __slots__ = ("_by_clock", "_by_loop", "_left")
+    __slots__ = ("_by_clock", "_by_loop", "_left", "at")
 
     def __init__(self, seconds: float) -> None:
-        self._left = seconds  # At the last reading.
-        self._by_clock = (time.monotonic(), seconds)  # A first reading, and what was left then.
-        loop = running_loop()
+        now, loop = time.monotonic(), running_loop()
+        self._left, self.at = seconds, now + seconds  # At the latest reading.
+        self._by_clock = (now, seconds)  # A first reading, and what was left then.
         self._by_loop = None if loop is None else (loop, loop.time(), seconds)
 
     def left(self) -> float:
         """Seconds until it passes, or 0."""
+        now = time.monotonic()
         then, left = self._by_clock
-        if 0.0 <= (passed := time.monotonic() - then) < _LEAP:
+        if 0.0 <= (passed := now - then) < _LEAP:
             left -= passed
         else:
-            self._by_clock = (time.monotonic(), left := self._left)
+            self._by_clock = (now, left := self._left)
         watching = False
         if self._by_loop is not None:
             loop, then, by_loop = self._by_loop
@@ -41,5 +45,5 @@ class Deadline:
                     left = by_loop - passed
         if not watching and (running := running_loop()) is not None:
             self._by_loop = (running, running.time(), left)
-        self._left = left
+        self._left, self.at = left, now + left
         return left if left > 0.0 else 0.0

@@ -58,14 +58,14 @@ def began(ctx: RequestContext) -> float:
 def prepare_run(caller: RequestContext, budget: Budget | None = None) -> RequestContext:
     """A run's context, with the caller's values as they are now. `begin_run` follows."""
     child = caller._offspring(budget)
-    child._meter.is_run = True
+    child._parent, child._meter.is_run = caller, True
     return child
 
 
-def begin_run(caller: RequestContext | None, ctx: RequestContext) -> None:
+def begin_run(ctx: RequestContext) -> None:
     """Make a run's context current. From now on it closes with its caller."""
-    if caller is not None:
-        caller._adopt(ctx)
+    if ctx._parent is not None:
+        ctx._parent._adopt(ctx)
     ctx._token = current.set(ctx)
 
 

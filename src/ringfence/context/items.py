@@ -76,7 +76,7 @@ class Items:
         ctx = value = None
         try:
             ctx = inner.prepare_run(self._scope, self._budget)
-            inner.begin_run(self._scope, ctx)
+            inner.begin_run(ctx)
             try:
                 value = await self._call(ctx, item)
             finally:

@@ -17,7 +17,7 @@ from ringfence.context.amounts import CallStatus
 from ringfence.errors import ToolError
 from ringfence.tools.arguments import CallKey
 from ringfence.tools.base import BaseTool
-from ringfence.tools.running import UNFINISHED, Started, finished, run_guarded
+from ringfence.tools.running import PLAIN, Started, finished, run_guarded
 from ringfence.tools.threads import Trip
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
@@ -72,7 +72,7 @@ async def perform(
             if took is not None:
                 took()
         value = await _execute(tool, ctx, values, key, executor, started)
-        if type(value) is not str and isinstance(value, UNFINISHED):
+        if type(value) not in PLAIN:
             value = await finished(value)
     except CancelledError:
         meter.record(CallRecord(name, "cancelled"))

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, GeneratorType, NoneType
 from typing import Any, TypeAlias
 
 from ringfence._runtime.loops import call_in
@@ -19,8 +19,10 @@ from ringfence.tools.queue import TurnQueue
 from ringfence.tools.threads import Trip
 
 Started: TypeAlias = Callable[[], Awaitable[None] | None]
+# What most tools return, which needs no closer look.
+PLAIN = frozenset({str, int, float, bool, dict, NoneType})
 # What a tool, or its decorator, may hand back with the work still to do.
-UNFINISHED = (Awaitable, GeneratorType, AsyncGeneratorType, Future)
+_UNFINISHED = (Awaitable, GeneratorType, AsyncGeneratorType, Future)
 # The turns that this call's callers hold. Waiting for one would deadlock.
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
@@ -82,7 +84,7 @@ async def run_guarded(
 
 async def finished(value: Any) -> Any:
     """Do the work that a value stands for, within the call's limits."""
-    while isinstance(value, UNFINISHED):
+    while isinstance(value, _UNFINISHED):
         if isinstance(value, GeneratorType):
             return list(value)
         if isinstance(value, AsyncGeneratorType):
