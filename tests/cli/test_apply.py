@@ -103,6 +103,13 @@ def test_review_asks_file_by_file(model_server, make, typed, written, questions,
     assert "-teh cat\n+the cat\n  > Done.\nWrite a?" in result.stdout
 
 
+def test_review_does_not_ask_about_a_file_that_has_changed(model_server, make):
+    invoke(model_server, path := make("a.md"))
+    path.write_bytes(b"mine")
+    result = command(model_server, "apply", "--review", typed="y\n")
+    assert (result.exit_code, "[q]uit" in result.stdout, path.read_bytes()) == (1, False, b"mine")
+
+
 def test_a_change_made_during_the_question_is_not_overwritten(model_server, make, monkeypatch):
     path = make("a.md")
     invoke(model_server, path)

@@ -129,6 +129,16 @@ def test_two_commands_never_write_one_file_at_once(note, monkeypatch):
     assert (note.read_bytes(), os.listdir(note.parent)) == (b"new", ["note.md"])
 
 
+def test_a_lock_on_a_file_that_was_just_replaced_is_no_lock(note, monkeypatch):
+    def meanwhile(*_):
+        note.with_name("theirs").write_bytes(b"old text")
+        note.with_name("theirs").replace(note)
+
+    monkeypatch.setattr("fcntl.flock", meanwhile)
+    with pytest.raises(UsageError, match="Another command"):
+        save(note)
+
+
 def test_a_drive_without_locks_is_still_written(note, monkeypatch):
     monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
     save(note)

@@ -5,14 +5,19 @@ import os
 import sqlite3
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ringfence.cli.record import database
 from ringfence.cli.record import home as homes
+from ringfence.cli.record.values import Edit
+from ringfence.errors import StoreError
 from tests.cli.harness import command, editing, invoke, outcomes, start
+from tests.support import Overlap, in_threads
 
 
 def run(server, *args):
@@ -159,3 +164,37 @@ def test_a_state_folder_that_cannot_be_used_is_named(model_server, make, home):
     (home / "runs").rename(home / "moved")
     (home / "runs").symlink_to("runs")
     assert "Cannot read" in command(model_server, "history").stderr
+
+
+def test_no_thread_reads_or_writes_inside_anothers_transaction(model_server, make):
+    class Slow(ExitStack):
+        def execute(self, *args):
+            overlap.meet()
+            return db.execute(*args)
+
+    run(model_server, make("a.md"))
+    with homes.take(None) as record:
+        (job,), db, overlap = record.jobs(), record._db, Overlap()
+        record._db = Slow()
+        in_threads(lambda: record.save(job, Edit(b"a", b"b")), lambda: record.edit(job))
+    assert not overlap.happened
+
+
+def test_any_stored_outcome_is_read_or_refused(model_server, make):
+    run(model_server, make("a.md"))
+    values = st.recursive(
+        st.none() | st.integers() | st.text(max_size=3),
+        lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("cost"), inner),
+        max_leaves=3,
+    )
+    with homes.take(None) as record:
+        saved = json.loads(record._db.execute("SELECT outcome FROM files").fetchone()[0])
+        changed = st.dictionaries(st.sampled_from(sorted(saved)), values, max_size=2)
+
+        @given(st.text() | (values | changed.map(saved.__or__)).map(json.dumps))
+        def check(outcome):
+            record._db.execute("UPDATE files SET outcome = ?", (outcome,))
+            with suppress(StoreError):
+                assert [job.status for job in record.jobs()] == ["changed"]
+
+        check()

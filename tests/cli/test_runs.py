@@ -47,6 +47,13 @@ def test_a_waiting_run_is_listed_shown_and_approved(sql_url):
     assert "r    ended (done)" in command(sql_url, "list", "--status", "ended").stdout
 
 
+def test_a_list_that_is_cut_says_so(url):
+    waiting(url, "old"), waiting(url, "new")
+    cut, whole = command(url, "list", "--limit", "1"), command(url, "list")
+    assert ("old" in cut.stdout, "raise --limit" in cut.stderr) == (False, True)
+    assert ("old" in whole.stdout, whole.stderr) == (True, "")
+
+
 def test_a_denial_gives_its_reason_and_cannot_be_reversed(url):
     run = waiting(url)
     assert command(url, "deny", "r", run.call, "--reason", "Too old.").exit_code == 0

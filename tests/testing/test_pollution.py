@@ -2,10 +2,15 @@
 
 import re
 import textwrap
+import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from ringfence.errors import UsageError
 from ringfence.testing.plugin.pollution import Pollution
 from ringfence.testing.state.project import Project
 
@@ -249,3 +254,37 @@ def test_with_no_settings_file_the_root_is_the_project(tmp_path):
     project = Project.at(tmp_path)
     assert project.owns("app", str(tmp_path / "app.py"))
     assert not project.owns("app", str(tmp_path.parent / "app.py"))
+
+
+PIECES = ("[tool.ringfence]\n", "[[tool]]\n", "tool", "pollution-allow", "pollution-packages", "=")
+PIECES += ('["app"]', "[1]", '[""]', "{}", "1", "\n", "\ufeff", "\0")
+
+
+def test_any_settings_file_is_read_or_refused(tmp_path):
+    @given(st.binary() | st.lists(st.sampled_from(PIECES)).map(lambda p: "".join(p).encode()))
+    def check(data):
+        (tmp_path / "pyproject.toml").write_bytes(data)
+        with suppress(UsageError):
+            assert Project.at(tmp_path).owns("app", str(tmp_path / "app.py"))
+
+    check()
+
+
+@pytest.mark.parametrize("step", ["setup", "_pause", "_resume", "_settle"])
+def test_another_threads_import_waits_while_the_picture_changes(request, tmp_path, step):
+    check = Pollution(SimpleNamespace(rootpath=tmp_path, add_cleanup=request.addfinalizer))
+    check._watching, check._excusing = True, int(step == "_resume")
+    importer, waited = threading.Thread(target=check._pause), []
+
+    def look():
+        if threading.current_thread() is not importer:
+            importer.start()
+            importer.join(0.1)
+            waited.append(importer.is_alive())
+        return {}
+
+    check._advance = check._refresh = look
+    item = SimpleNamespace(get_closest_marker=lambda name: None)
+    next(check.pytest_runtest_setup(item)) if step == "setup" else getattr(check, step)()
+    importer.join(30)
+    assert waited == [True]

@@ -50,6 +50,7 @@ def runs() -> None:
 )
 @click.option(
     "--limit",
+    metavar="N",
     type=click.IntRange(1, 10**6),
     default=100,
     show_default=True,
@@ -66,6 +67,8 @@ def list_runs(store: str, owner: str, status: Any, limit: int) -> None:
     rows.insert(0, ["RUN", "STATUS", "AGENT", "PROMPT"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     _print("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if len(found) == limit:
+        click.echo(f"These are the newest {limit:,}. To see any others, raise --limit.", err=True)
 
 
 @runs.command()

@@ -43,9 +43,9 @@ class Record:
         self._size: float = db.execute(sizes).fetchone()[0]
 
     def jobs(self) -> list[Job]:
-        """Every file as it was last saved, in the run's order."""
+        """Every file as it was last saved, in the run's order. It is read before work starts."""
         query = "SELECT number, status, outcome, diff FROM files LEFT JOIN edits USING (number)"
-        with self._lock, _reading(self.id):
+        with _reading(self.id):
             return [_job(*row) for row in self._db.execute(f"{query} ORDER BY number")]
 
     def edit(self, job: Job) -> Edit | None:
