@@ -260,4 +260,8 @@ if __name__ == "__main__":
     parser.add_argument("--timeout", type=float, default=300, help="seconds for one answer")
     options = vars(parser.parse_args())
     port, options["model"] = options.pop("port"), options["model"] or note_taker()
-    uvicorn.run(create_app(**options), port=port, timeout_graceful_shutdown=3, access_log=False)
+    try:
+        app = create_app(**options)
+    except errors.RingfenceError as error:
+        parser.error(str(error))
+    uvicorn.run(app, port=port, timeout_graceful_shutdown=3, access_log=False)

@@ -434,6 +434,13 @@ def test_one_command_starts_it_and_a_kill_loses_nothing(visit, tmp_path):
         waiting.shows("Delete Notebook", "Used delete_document", "I deleted it.")
 
 
+def test_a_wrong_option_is_explained_with_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["app.py", "--database", "chat.db"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(APP), run_name="__main__")
+    assert "error: That is not a store URL." in capsys.readouterr().err
+
+
 def test_the_routes_need_no_page(serve, gate):
     gate.set()
     with httpx.Client(base_url=f"{serve()}/api", trust_env=False, timeout=60) as http:
