@@ -38,14 +38,15 @@ class Symbol:
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
     # Variables: annotated, blank, bounded, class-default, closure, default, expires, inherited,
-    # instance, mutable-default, object-default, weak. Modules: command, example, package, test.
-    # Functions: app-factory, async, clock, decorator, factory, holds-context, holds-token,
-    # returned, and what the scanner reads from their decorators. Classes: called-early (at
-    # module level), called-late, cloned, one-instance, singleton (kept in a global).
+    # instance, mutable-default, object-default, remembers, weak. Modules: command, example,
+    # package, test. Functions: app-factory, async, awaits, clock, decorator, compares, factory,
+    # finally, holds-context, holds-token, returned, yields, and what the scanner reads from their
+    # decorators. Classes: called-early (at module level), called-late, cloned, hosted,
+    # one-instance, singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
     hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
     parameters: Sequence[Value] = ()
-    results: Sequence[Source] = ()  # What a function's result is computed from.
+    results: Sequence[Value] = ()  # What a function's result is computed from.
     returns: Handles = ()  # The objects that its result may be.
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:
@@ -155,6 +156,8 @@ def step(handles: Handles, name: str) -> Handles:
     for root, ref in handles:
         if not ref or ref[-1] != WRAP:
             found += ((root, (*ref, name)),)
+        elif name == SLOT and ref[-2:-1] == (EACH,):  # A copy has the original's keys.
+            found += ((root, (*ref[:-2], SLOT)),)
         elif name in ITEMS or name == WRAP:
             found += ((root, ref if name == WRAP else ref[:-1]),)
     return found
@@ -168,3 +171,14 @@ def item_of(handles: Handles, name: str) -> Handles:
 def either(first: Handles, second: Handles) -> Handles:
     """Both, but only a few, so that a long function costs no more for each line."""
     return tuple(dict.fromkeys(first + second))[:6] if first and second else first or second
+
+
+def parameters_in(sources: Sequence[Source]) -> set[Value]:
+    """The parameters that these are computed from, without leaving their function."""
+    pending = [each for each in sources if isinstance(each, Value)]
+    found: set[Value] = set()
+    for value in pending:
+        if value not in found and len(found) < 200:
+            found.add(value)
+            pending += [each for each in value.inputs if isinstance(each, Value)]
+    return {each for each in found if each.kind in ("parameter", "injected")}

@@ -1,7 +1,9 @@
 """What a finding says, and how findings are ranked."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
@@ -35,8 +37,8 @@ RULES = MappingProxyType(
             "each request.",
         ),
         "swap-and-restore": Rule(
-            "is replaced before an await and put back after it, so other requests see the "
-            "replacement, and may put back the wrong value",
+            "is replaced for a while and then put back, so other requests see the replacement, "
+            "and may put back the wrong value",
             "Pass the replacement as an argument, or use RequestVar.override.",
         ),
         "incomplete-key": Rule(
@@ -50,7 +52,7 @@ RULES = MappingProxyType(
             "Keep the value in a RequestVar or a ContextVar.",
         ),
         "thread-local-not-cleared": Rule(
-            "keeps a caller's value for each thread and never clears it, so the thread's next "
+            "keeps a caller's value for each thread and may leave it there, so the thread's next "
             "request can read it",
             "Clear it in a finally block, or keep the value in a RequestVar.",
         ),
@@ -130,6 +132,18 @@ class Finding:
         reach = len({place.function for place in self.writers + self.readers})
         order = SEVERITIES.index(self.severity), -self.weight, list(RULES).index(self.rule)
         return *order, -reach, self.file, self.line, self.name
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """In rank order. Many findings of one writer or one name must not hide the others."""
+    seen: Counter[object] = Counter()
+    found = []
+    for each in sorted(findings, key=attrgetter("rank")):
+        kin = [(each.severity, *(at.function for at in each.writers[:1]))]
+        kin.append((each.severity, each.rule, each.name.rpartition(".")[2]))
+        found.append(replace(each, weight=each.weight - max(2, *map(seen.__getitem__, kin)) + 2))
+        seen.update(kin)
+    return sorted(found, key=attrgetter("rank"))
 
 
 class _Located(Protocol):

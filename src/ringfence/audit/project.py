@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ringfence.audit.facts import Facts
-from ringfence.audit.finding import Finding, Remark
+from ringfence.audit.finding import Finding, Remark, ranked
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.names import Program
 from ringfence.audit.ignores import Ignores
@@ -19,9 +19,12 @@ from ringfence.audit.sources import parse, python_files
 
 # What a module is for, by its name or that of a folder above it.
 _ROLES = (
-    ("test", re.compile(r"conftest|tests?|testing|e2e|test_\w+|\w+_tests?")),
+    ("test", re.compile(r"conftest|tests?|testing|testsuite|e2e|test_\w+|\w*_tests?")),
     ("command", re.compile(r"cli|__main__|scripts|migrations|management")),
-    ("example", re.compile(r"examples?|samples?|demos?|docs|docs_src|cookbook|benchmarks?")),
+    (
+        "example",
+        re.compile(r"examples?|samples?|(\w+_)?demos?(_\w+)?|docs|docs_src|cookbook|benchmarks?"),
+    ),
 )
 
 
@@ -81,8 +84,7 @@ def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: 
         result.read.add(file)
         ignores.add(file, comments)
     program.link_stars(modules)
-    found = set(findings(Analysis(program, facts)))
-    result.findings = sorted(filter(ignores.keeps, found), key=lambda finding: finding.rank)
+    result.findings = ranked(filter(ignores.keeps, findings(Analysis(program, facts))))
     result.warnings = sorted(ignores.warnings())
     return result
 

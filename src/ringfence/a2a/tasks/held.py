@@ -80,7 +80,7 @@ class HeldKeeper:
         self, agent: Agent[Any], runs: RunRegistry, store: Store | None, max_conversations: int
     ) -> None:
         self._agent, self._runs = agent, runs
-        self._store = store  # ringfence: ignore[shared-instance] it caches only its own journals
+        self._store = store
         self._lock = Lock()
         # Weak, so that a task goes when the registry lets go of its run.
         self._openings = WeakKeyDictionary[RunHandle[Any], Opening]()

@@ -13,12 +13,14 @@ from ringfence.audit.facts import (
     Handle,
     Ref,
     Symbol,
+    Use,
     Value,
     Write,
+    parameters_in,
 )
 from ringfence.audit.flow.calls import CallGraph, filling
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
-from ringfence.audit.flow.phases import Caller, Phases, is_request
+from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
 from ringfence.audit.flow.spread import Trail, spread
 
 _PER_CONTEXT = frozenset({"ContextVar", "RequestVar", "local", "Local", "LocalProxy"})
@@ -67,10 +69,12 @@ class Aliases:
                 if use.op in ("grow", "rebind") and use.ref in ((), (KEY,))
                 if "test" not in use.scope.module.marks
             }
+            loaders = {use.scope for use in table.uses if _is_by_kind(use)}
             self._fixed[table] = (
                 bool(fills or "blank" not in table.marks)
                 and all(
                     each not in phases.serving
+                    or each in loaders
                     or (each in phases.starting and phases.serving[each] == Caller.UNSEEN)
                     or phases.at_import(each)
                     for each in fills
@@ -121,7 +125,7 @@ class Aliases:
         life = self._lifetimes.of_variable(symbol)
         if life == Life.LONG or (life == Life.LIKELY and (symbol.kind != "value" or rest)):
             keyed = KEY in rest[1:] or (rest[:1] == (KEY,) and not self.is_fixed(symbol))
-            unset = "test" in symbol.module.marks or self._is_unused_default(symbol)
+            unset = "test" in symbol.module.marks or self.is_unused_default(symbol)
             return None if node.inside or keyed or unset else Shared(symbol, rest), ()
         if KEY in rest or "instance" not in symbol.marks:
             return None, ()
@@ -133,13 +137,13 @@ class Aliases:
             return None, ()
         return None, [Node(*same, node.inside) for use in writes for same in use.same]
 
-    def _is_unused_default(self, symbol: Symbol) -> bool:
+    def is_unused_default(self, symbol: Symbol) -> bool:
         if "default" not in symbol.marks or not symbol.parent:
             return False
         calls = self._graph.callers.get(symbol.parent, [])[:50]
         own = [each for each in symbol.parent.parameters if each.name == symbol.short]
         if not calls:
-            return symbol.parent.short != "__init__"
+            return symbol.parent.short != "__init__" and symbol.parent.short[0] == "_"
         return all(filling(call, each) for call in calls for each in own)
 
     def _result(self, call: Call, inside: bool) -> tuple[Shared | None, Iterable[Node]]:
@@ -149,13 +153,25 @@ class Aliases:
             owner = self._graph.program.resolve(root, ref[:-1])[0]
             if owner and _PER_CONTEXT.intersection(self._graph.program.type_names(owner)):
                 return None, ()
-        found: list[Node] = []
+        found = list(self._inherited_getter(call))
         for target in call.targets:
-            keyed = any(each.inputs for each in call.arguments)
+            own = (
+                each for each in target.parameters if not is_a_kind(each) and each.name != "name"
+            )
+            keyed = any(given.inputs for each in own for given in filling(call, each))
             if "cached" in target.marks and not keyed and not inside:
                 return Shared(self._cached(target), ()), ()
             found += self._returned(call, target, inside)
         return None, found
+
+    def _inherited_getter(self, call: Call) -> Iterator[Node]:
+        """A framework's `get_fields` gives the class's own `fields`, and no copy."""
+        for root, ref in call.same:
+            if ref[:1] == (SUPER,) and not call.targets and call.name != "get_initial":
+                name = call.name.removeprefix("get_")
+                found = self._graph.program.resolve(root, (name,))[0]
+                if found and found.kind == "container" and "instance" not in found.marks:
+                    yield Node(root, (name,))
 
     def _returned(self, call: Call, target: Symbol, inside: bool) -> Iterator[Node]:
         for root, ref in target.returns:
@@ -191,6 +207,21 @@ def _steps_to_shared(root: Value, ref: Ref) -> int | None:
         return ref.index("lifespan_context") + 1
     bound_task = root.kind == "parameter" and root.name == "self" and "handler" in root.scope.marks
     return 0 if bound_task and ref[:1] != ("request",) else None
+
+
+def _is_by_kind(use: Use) -> bool:
+    """Whether it fills an entry that it hands to every caller who asks for the same thing."""
+    keys = parameters_in(use.keys) if isinstance(use, Write) and use.scope.returns else ()
+    return (
+        bool(keys)
+        and all(is_a_kind(each) or each.name == "name" for each in keys)
+        and _is_tested(use)
+    )
+
+
+def _is_tested(use: Use) -> bool:
+    uses = use.symbol.uses[:50] if use.symbol else ()
+    return any(each.op == "test" and each.scope is use.scope for each in uses)
 
 
 def is_constant(symbol: Symbol) -> bool:

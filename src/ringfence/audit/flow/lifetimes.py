@@ -4,10 +4,20 @@ import re
 from collections import defaultdict
 from enum import IntEnum
 
-from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Call, Facts, Symbol, Write
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    ITEMS,
+    KEY,
+    Call,
+    Facts,
+    Symbol,
+    Write,
+    parameters_in,
+)
 from ringfence.audit.flow.calls import CallGraph
-from ringfence.audit.flow.names import is_single
-from ringfence.audit.flow.phases import Caller, Phases, is_request
+from ringfence.audit.flow.conventions import BUILT_ONCE, PER_REQUEST, is_hosted, serves
+from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
+from ringfence.audit.flow.single import is_single
 
 
 class Life(IntEnum):
@@ -17,28 +27,7 @@ class Life(IntEnum):
     LONG = 3
 
 
-# Frameworks build one of these and give it every request.
-_HOSTED = re.compile(
-    r"Middleware(Mixin)?$|(Model|User)Admin$|(Tabular|Stacked)Inline$|AdminSite$|Servicer$"
-    r"|Interceptor$|^(Cog|AppConfig|AgentExecutor)$"
-)
-_HOSTED_CALLS = (
-    frozenset({"scope", "receive", "send"}),
-    frozenset({"environ", "start_response"}),
-    frozenset({"request", "call_next"}),
-)
 _COPIES = re.compile(r"copy|clone")
-_HOOKS = ("process_request", "process_response", "process_view", "process_exception")
-_BUILT_ONCE = re.compile(
-    r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Manager|Server|App|Application|Agent|Provider"
-    r"|Router|Registry|Engine|Executor|Schema|Gateway|Adapter|Repository|Store|Bot|Plugin|Backend"
-    r"|Authenticator|Auth|Hooks?|CallbackHandler|Wrapper|Instrumentor|Pipeline|Retriever|Throttle"
-    r"|Limiter|Dispatcher|Orchestrator|Proxy|LLM|API|Api)(Base|Mixin)?$"
-)
-_PER_REQUEST = re.compile(
-    r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
-    r"|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder)$"
-)
 
 
 class Lifetimes:
@@ -52,27 +41,37 @@ class Lifetimes:
         for call in facts.calls:
             if call.made and "test" not in call.scope.module.marks:
                 self._sites[call.made].append(call)
+            elif call.name in ("Singleton", "ThreadSafeSingleton") and call.arguments:
+                for each in call.arguments[0].same:  # An injector makes it, once.
+                    if made := graph.program.resolve(*each)[0]:
+                        made.marks.add("one-instance")
         for use in facts.uses:
             if isinstance(use, Write) and use.symbol and "test" not in use.scope.module.marks:
                 self._kept.update((root, use) for root, ref in use.same if type(root) is Call)
         for use in facts.uses:  # A `__new__` that keeps its result gives it to every caller.
             if use.op == "rebind" and use.scope.short == "__new__" and use.root is use.scope.parent:
                 use.root.marks.add("one-instance")
+            elif isinstance(use, Write) and use.symbol and use.symbol.short == "__dict__":
+                held = (graph.program.resolve(*each)[0] for each in use.same)
+                if use.symbol.parent and any(each and is_single(each) for each in held):
+                    use.symbol.parent.marks.add("one-instance")  # They all have one `__dict__`.
         for cls in facts.classes:
             if "test" in cls.module.marks:
                 continue
             if self._hosted(cls):
                 phases.start(each for name, each in cls.members.items() if name in CONSTRUCTORS)
             for attribute in cls.inner.values():
-                if attribute.hint and (held := graph.class_in(attribute)):
-                    self._held[held].append(cls)
+                if attribute.hint and (part := graph.class_in(attribute)):
+                    self._held[part].append(cls)
 
     def of(self, cls: Symbol) -> Life:
         """The longest life among the instances that run this class's methods."""
         if cls not in self._family:
             self._family[cls] = Life.UNKNOWN  # The answer inside a cycle.
             below = self._graph.subclasses.get(cls, [])[:50]
-            lives = [self._life(each) for each in below]
+            # A class that is only extended has no instances of its own.
+            made = (c for c in below if c in self._sites or c not in self._graph.subclasses)
+            lives = [self._life(each) for each in made]
             if self._sites.get(cls) or not lives or self._hosted(cls):
                 lives.append(self._life(cls))
             both = self._sites.get(cls) and lives[-1] <= Life.UNKNOWN
@@ -99,28 +98,19 @@ class Lifetimes:
         made = (call for each in family for call in self._sites.get(each, ()))
         return not (self._graph.callers.get(owner) or next(made, None))
 
+    def is_a_callback(self, method: Symbol) -> bool:
+        """Whether a framework calls it, to tell a long-lived object of each request's steps."""
+        cls = method.parent
+        if not cls or cls.kind != "class" or self._graph.callers.get(method):
+            return False
+        hosted = self._hosted(cls) or any("Callback" in each for each in self._names(cls))
+        return hosted and self.of(cls) > Life.UNKNOWN
+
     def _names(self, cls: Symbol) -> list[str]:
         return [cls.short, *self._graph.program.type_names(cls)]
 
     def _hosted(self, cls: Symbol) -> bool:
-        names = self._names(cls)
-        if any(map(_HOSTED.search, names)):
-            return True
-        imports = (each.refs[0] for each in cls.module.members.values() if each.kind == "alias")
-        if "Task" in names[1:] and any("celery" in each for each in imports):
-            return True
-        if any(map(_PER_REQUEST.search, names[:2])):
-            return False
-        if any(map(_decorates, cls.members.values())):
-            return True  # All calls of the decorated function share it.
-        for name in ("__call__", "dispatch", "__init__", *_HOOKS):
-            if method := cls.members.get(name):
-                takes = {each.name for each in method.parameters}
-                if "get_response" in takes or (name in _HOOKS and "request" in takes):
-                    return True
-                if name != "__init__" and any(each <= takes for each in _HOSTED_CALLS):
-                    return True
-        return False
+        return is_hosted(cls, self._names(cls))
 
     def _life(self, cls: Symbol) -> Life:
         if cls not in self._own:
@@ -140,7 +130,7 @@ class Lifetimes:
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG
         maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
-        if maker and any(map(is_request, maker.parameters)):
+        if maker and any(map(is_request, maker.parameters)) and lives != {Life.LONG}:
             return Life.SHORT
         if any(call.scope.parent is cls and _COPIES.search(call.scope.short) for call in sites):
             return Life.UNKNOWN  # It makes a new one of itself, as for each run.
@@ -149,16 +139,24 @@ class Lifetimes:
                 return Life.LONG
             return Life.LIKELY if Life.SHORT not in lives or self._hosted(cls) else Life.UNKNOWN
         if lives == {Life.SHORT}:
-            return Life.SHORT
-        if any(map(self._hosted, lineage)):
+            sure = any(self._phases.serving.get(each.scope) == Caller.REQUEST for each in sites)
+            if not sure and self._hosted(cls):
+                return Life.LIKELY
+            built = any(map(BUILT_ONCE.search, names)) and all(map(self._may_last, sites))
+            return Life.UNKNOWN if built and not sure else Life.SHORT
+        if any(map(self._hosted, lineage)) or "hosted" in cls.marks:
             return Life.LONG
-        if any(map(_PER_REQUEST.search, (n for n in names if n != "Protocol"))):
+        if any(map(PER_REQUEST.search, (n for n in names if n != "Protocol"))):
             return Life.SHORT
         if Life.SHORT in lives or any("cloned" in each.marks for each in lineage):
             return Life.UNKNOWN
         held = max((self.of(each) for each in self._held.get(cls, [])[:20]), default=Life.SHORT)
-        named = Life.LIKELY if any(map(_BUILT_ONCE.search, names)) or _serves(cls) else Life.UNKNOWN
+        named = Life.LIKELY if any(map(BUILT_ONCE.search, names)) or serves(cls) else Life.UNKNOWN
         return max(named, min(held, Life.LIKELY), *lives)
+
+    def _may_last(self, call: Call) -> bool:
+        kept = self._kept.get(call)
+        return call.escapes and not (kept and (KEY in kept.ref or call.scope.short in CONSTRUCTORS))
 
     def _site(self, call: Call, depth: int = 2) -> Life:
         """How long the object lives that this call makes."""
@@ -169,9 +167,12 @@ class Lifetimes:
         if kept and kept.symbol and not ITEMS.intersection(kept.ref):
             return self.of_variable(kept.symbol)
         if kept and KEY in kept.ref and serving and scope not in self._phases.starting:
-            return Life.SHORT
-        if scope.short in CONSTRUCTORS and scope.parent:
-            return self.of(scope.parent) if call.escapes else Life.SHORT
+            by_kind = (keys := parameters_in(kept.keys)) and all(map(is_a_kind, keys))
+            return self.of_variable(kept.symbol) if by_kind and kept.symbol else Life.SHORT
+        if (scope.short in CONSTRUCTORS or "property" in scope.marks) and scope.parent:
+            most = Life.UNKNOWN if "property" in scope.marks else Life.LONG
+            most = Life.LONG if "cached-property" in scope.marks else most
+            return min(self.of(scope.parent), most) if call.escapes else Life.SHORT
         callers = self._graph.callers.get(scope, [])
         if depth and callers and (call, ()) in scope.returns:  # A factory: its callers decide.
             lives = {self._site(each, depth - 1) for each in callers[:20]}
@@ -183,17 +184,3 @@ class Lifetimes:
         if scope in self._phases.starting and (not callers or scope.short == "main"):
             return Life.LONG
         return Life.UNKNOWN if call.escapes or "factory" in scope.marks else Life.SHORT
-
-
-def _decorates(method: Symbol) -> bool:
-    wraps = method.short == "__call__" or ("factory" in method.marks and method.short[0] != "_")
-    names = [each.name for each in method.parameters[1:]]
-    return wraps and len(names) == 1 and names[0] in ("f", "fn", "func", "function", "view")
-
-
-def _serves(cls: Symbol) -> bool:
-    """Whether it is built with no request and then handed one, as a view's mixin is not."""
-    if cls.refs or cls.short.endswith("Mixin") or {"get", "post", "dispatch"} & cls.members.keys():
-        return False
-    public = (each for name, each in cls.members.items() if name[0] != "_" or name == "__call__")
-    return any("async" in each.marks and any(map(is_request, each.parameters)) for each in public)

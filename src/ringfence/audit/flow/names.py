@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ringfence.audit.facts import ITEMS, READS, SUPER, Ref, Symbol, Use, Value
+from ringfence.audit.facts import ITEMS, READS, SUPER, WRAP, Ref, Symbol, Use, Value
+from ringfence.audit.flow.single import is_local, is_single
 from ringfence.audit.flow.stars import Stars
 
 # Subclasses of these, or of anything else that we cannot see, may copy annotated defaults for
@@ -16,6 +17,8 @@ from ringfence.audit.flow.stars import Stars
 _PLAIN_BASES = re.compile(r"object|ABC|Generic|Protocol|\w*(Exception|Error|View|Handler)")
 # Objects of other packages that are one for the process. Others, such as `flask.g`, may not be.
 _PROCESS_WIDE = frozenset({"environ", "settings", "current_app"})
+# In a class's body, other calls declare a field or make a descriptor.
+_AN_INSTANCE = re.compile(r"(?!\w*(Field|Column|Key|Attr|Attribute|Property|Var)$)[A-Z]\w*|local")
 _Found = tuple[Symbol | None, Ref]
 
 
@@ -103,16 +106,22 @@ class Program:
                 imported = first and first.kind == "alias" and len(ref) == 1
                 yield first.refs[0][-1] if first and imported else ref[-1]
 
+    def attribute(self, cls: Symbol, name: str) -> Symbol | None:
+        """What a name means on a class's instances."""
+        return self._member(cls, name, on_instance=True, rebinds=False)
+
     def _target(self, use: Use) -> _Found:
         op, root = use.op, use.root
         owner, rest = self.resolve(root, use.ref, op in ("rebind", "reset", "count"))
         if op in READS:
             return owner, rest
+        if owner and rest and "property" in owner.marks:
+            return self._behind(owner, rest)
         if (
             isinstance(root, Symbol)
             and root.kind == "class"
             and len(use.ref) == 1
-            and _is_local(root)
+            and is_local(root)
         ):
             return None, ()  # It is set on this call's own class, and not on a base.
         if not owner and use.ref[1:] and use.ref[0] not in (SUPER, "__class__", *ITEMS):
@@ -121,7 +130,7 @@ class Program:
                 made.marks = {"instance", "inherited"}  # From a base class that was not read.
                 return cls.inner.setdefault(use.ref[0], made), use.ref[1:]
             return None, ()
-        if not owner or not rest or "property" in owner.marks:
+        if not owner or not rest:
             return owner, rest
         # A write can make a name that nothing defines, such as `cls.instance`.
         if owner.kind == "external":
@@ -138,6 +147,18 @@ class Program:
             made.file = use.scope.file
             return owner.members.setdefault(rest[0], made), ()
         return owner, rest
+
+    def _behind(self, getter: Symbol, rest: Ref) -> _Found:
+        """What is changed through a property."""
+        if "cached-property" in getter.marks and (cls := getter.parent):
+            made = replace(cls.add(getter.short, "value", getter.line), marks={"instance"})
+            return cls.inner.setdefault(getter.short, made), rest
+        for root, ref in getter.returns:
+            if ref and ITEMS.isdisjoint(ref) and WRAP not in ref:
+                found, steps = self.resolve(root, ref)
+                if found and found.kind in ("value", "container", "object"):
+                    return found, steps + rest
+        return getter, rest
 
     def resolve(self, root: Symbol | Value, ref: Ref, rebinds: bool = False) -> _Found:
         """The last named thing on the way, and the steps that go on inside it."""
@@ -205,7 +226,7 @@ class Program:
         if not own and found and found.parent:
             if not (rebinds or found.kind == "value" or self._is_field(found, classes)):
                 return found
-            marks = {"instance", "class-default", *(found.marks & {"annotated"})}
+            marks = {"instance", "class-default", *(found.marks & {"annotated", "blank"})}
             own = found.parent.inner[name] = replace(found, uses=[], marks=marks)
         if at.kind == "class" or not own or is_single(own):
             return own
@@ -215,27 +236,19 @@ class Program:
         return at.members.setdefault(name, made)
 
     def _is_field(self, symbol: Symbol, classes: list[Symbol]) -> bool:
-        if symbol.kind == "object":  # Such as `field(default_factory=list)`, or a descriptor.
-            return symbol.refs[0][-1:] != ("ContextVar",)
-        return "annotated" in symbol.marks and any(
+        if symbol.kind == "object":
+            maker = "".join(symbol.refs[0][-1:])
+            described = any("__get__" in each.members for each in self.lineage(symbol))
+            if maker == "ContextVar" or described or not _AN_INSTANCE.fullmatch(maker):
+                return maker != "ContextVar"
+            own = self.lineage(symbol) and not self._has_unread_base(self.lineage(symbol))
+            if not (own or maker.endswith(("Session", "Client", "local"))):
+                return self._has_unread_base(classes)
+        return "annotated" in symbol.marks and self._has_unread_base(classes)
+
+    def _has_unread_base(self, classes: list[Symbol]) -> bool:
+        return any(
             not self.find(each, ref) and not _PLAIN_BASES.fullmatch("".join(ref[-1:]))
             for each in classes
             for ref in each.refs
         )
-
-
-def is_single(symbol: Symbol) -> bool:
-    """Whether the way that it is defined shows that a process has only one of these."""
-    owner = symbol.parent or symbol
-    if "instance" in symbol.marks:
-        made = owner.marks & {"called-early", "singleton"}
-        return bool(made) and "called-late" not in owner.marks and "inherited" not in symbol.marks
-    if "closure" in symbol.marks:
-        return "app-factory" in owner.marks
-    return not _is_local(owner) or "default" in symbol.marks
-
-
-def _is_local(symbol: Symbol) -> bool:
-    """Whether it is a class or function that is made anew by each call of another."""
-    inside = symbol.parent and symbol.parent.kind == "function"
-    return bool(inside) and symbol.kind in ("class", "function")

@@ -2,23 +2,38 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from ringfence.audit.facts import CONSTRUCTORS, Call, Facts, Source, Symbol, Use, Value, Write
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    Call,
+    Facts,
+    Source,
+    Symbol,
+    Use,
+    Value,
+    Write,
+    parameters_in,
+)
+from ringfence.audit.finding import Step, place
+from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.calls import CallGraph, filling
+from ringfence.audit.flow.conventions import PER_REQUEST
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
-from ringfence.audit.flow.phases import IDENTITY, Caller, Phases
+from ringfence.audit.flow.phases import IDENTITY, Caller, Phases, is_data, says_who
 from ringfence.audit.flow.spread import Trail, spread
 
-_AMBIENT = frozenset({"request", "g", "current_user", "session", "websocket"})
-_FRAMEWORKS = re.compile(r"flask\w*|quart\w*|bottle|cherrypy")
 _AMBIENT_CALL = re.compile(
     r"get_(http_(headers|request)|access_token|current_(user|request|tenant))"
     r"|Ask(User|File)Message|chat_input|file_uploader"
 )
 _OF_A_REQUEST = re.compile(r"(?i)user|tenant|request|session|token|auth|header")
+# What a view, a handler or a serializer inherits from its framework.
+_OF_A_HANDLER = frozenset(
+    {"context", "get_argument", "headers", "kwargs", "path", "rfile", "scope", "validated_data"}
+)
 _UNIQUE = frozenset({"uuid1", "uuid4", "token_hex", "token_urlsafe", "randbelow"})
 _LOCAL_TYPES = frozenset({"ContextVar", "RequestVar", "local", "Local"})
 # What these give is too little of a value to be worth keeping from others.
@@ -54,6 +69,12 @@ class Way(NamedTuple):
         kinds = (getattr(node, "kind", "") for node in self.nodes)
         return self.caller == Caller.REQUEST and {"parameter", "self"}.isdisjoint(kinds)
 
+    def steps(self) -> Iterator[Step]:
+        yield Step("source", f"comes from {self.origin.text}", place(self.origin))
+        for node in self.nodes[1:]:
+            if isinstance(node, Value) and node.kind == "parameter":
+                yield Step("through", f"is passed to {node.scope.name} as {node.name}", place(node))
+
 
 def _way(trail: Trail[_Node, Origin]) -> Way:
     nodes, origin = list(islice(trail.nodes(), 200))[::-1], trail.mark
@@ -75,12 +96,12 @@ class Origins:
         self._graph, self._phases, self._lifetimes = graph, phases, lifetimes
         self._found: dict[_Node, list[Trail[_Node, Origin]]] = {}
         self._ways: dict[_Node, Way] = {}
-        self._sets: dict[Symbol | None, list[Call]] = defaultdict(list)
+        self.sets: dict[Symbol | None, list[Call]] = defaultdict(list)
         self._used: dict[Symbol, set[Value]] = {}
         for call in facts.calls:
             if call.name == "set" and "test" not in call.scope.module.marks:
                 for each in call.same:
-                    self._sets[graph.program.resolve(*each)[0]].append(call)
+                    self.sets[graph.program.resolve(*each)[0]].append(call)
 
     def trace(self, sources: Iterable[Source]) -> None:
         """Work out, all at once, the values that `of` will be asked about."""
@@ -97,7 +118,7 @@ class Origins:
         if isinstance(node, Symbol):  # A context variable, or one instance's attribute.
             writes = (use for use in node.uses if isinstance(use, Write) and not use.ref)
             stored = [use.inputs for use in writes]
-            stored += [each.inputs for call in self._sets.get(node, ()) for each in call.arguments]
+            stored += [each.inputs for call in self.sets.get(node, ()) for each in call.arguments]
             return None, [source for inputs in stored for source in inputs]
         if isinstance(node, Use):
             return self._read(node)
@@ -116,9 +137,12 @@ class Origins:
             ]
         caller = self._phases.entering(node)
         # An option of a public function, that none of the project's calls gives, is for its users.
-        if not caller and function in self._phases.serving and function.short[0] != "_":
-            callers = self._graph.callers.get(function, ())
-            caller = Caller(bool(callers) and not passed)
+        if not caller and function.short[0] != "_" and self._graph.callers.get(function):
+            if function in self._phases.serving and not passed:
+                caller = Caller.UNSEEN
+            elif is_data(node) and _is_exported(function):
+                early = function in self._phases.starting and function not in self._phases.serving
+                caller = Caller(says_who(node) or not early)
         if caller:
             text = f"{node.name}, an argument of {function.name}"
             origin = Origin(caller, text, function, node.line, bool(IDENTITY.fullmatch(node.name)))
@@ -136,31 +160,24 @@ class Origins:
         return Origin(caller, f"an instance of {cls.name}", own.scope, own.line)
 
     def _read(self, use: Use) -> tuple[Origin | None, Iterable[_Node]]:
-        symbol, root, text = use.symbol, use.root, ""
-        if symbol and symbol.kind == "external":
-            if _FRAMEWORKS.fullmatch(symbol.name) and _AMBIENT.intersection(use.ref[:1]):
-                text = f"{symbol.name}.{use.ref[0]}"
-        elif symbol and symbol.kind == "object":
+        symbol, root, text = use.symbol, use.root, ambient(use)
+        if symbol and symbol.kind == "object":
             if _LOCAL_TYPES.intersection(self._graph.program.type_names(symbol)):
-                if symbol in self._sets and not _OF_A_REQUEST.search(symbol.short):
+                if symbol in self.sets and not _OF_A_REQUEST.search(symbol.short):
                     return None, [symbol]
                 text = symbol.name
         elif symbol and symbol.short == "request" and "instance" in symbol.marks:
             text = "self.request"
-        elif not symbol or symbol.kind == "module":
-            name = "".join(use.ref[:1])
-            alias = root.members.get(name) if isinstance(root, Symbol) else None
-            known = alias and alias.kind == "alias" and _FRAMEWORKS.fullmatch(alias.refs[0][-2])
-            if name in ("request", "current_user") or (known and name in _AMBIENT):
-                text = name
+        elif not symbol and isinstance(root, Value) and _OF_A_HANDLER.intersection(use.ref[:1]):
+            bases = self._graph.program.type_names(root.scope.parent or root.scope)
+            text = f"self.{use.ref[0]}" if any(map(PER_REQUEST.search, bases)) else text
         if text and use.scope.kind == "function":
             return Origin(Caller.REQUEST, f"{text}, in {use.scope.name}", use.scope, use.line), ()
-        if (
-            symbol
-            and "instance" in symbol.marks
-            and self._lifetimes.of_variable(symbol) < Life.LIKELY
-        ):
-            return None, [symbol]
+        if symbol and "instance" in symbol.marks:
+            # A client that is built with a token is built for each of its holders.
+            most = Life.LIKELY if IDENTITY.fullmatch(symbol.short.strip("_")) else Life.UNKNOWN
+            if self._lifetimes.of_variable(symbol) <= most:
+                return None, [symbol]
         return None, ()
 
     def _result(self, call: Call) -> tuple[Origin | None, Iterable[_Node]]:
@@ -190,12 +207,13 @@ class Origins:
         return origin, [each for each in call.inputs if each not in passed]
 
 
-def parameters_in(sources: Sequence[Source]) -> set[Value]:
-    """The parameters that these are computed from, without leaving their function."""
-    pending = [each for each in sources if isinstance(each, Value)]
-    found: set[Value] = set()
-    for value in pending:
-        if value not in found and len(found) < 200:
-            found.add(value)
-            pending += [each for each in value.inputs if isinstance(each, Value)]
-    return {each for each in found if each.kind in ("parameter", "injected")}
+def _is_exported(function: Symbol) -> bool:
+    """Whether a package above a function imports it or its class, for the package's users."""
+    if function.parent and function.parent.kind == "class":
+        function = function.parent
+    package = function.parent
+    while package and package.kind == "module":
+        if "package" in package.marks and function.short in package.members:
+            return True
+        package = package.parent
+    return False

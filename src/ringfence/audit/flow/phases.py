@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from ringfence.audit.facts import CONSTRUCTORS, Facts, Symbol, Value
+from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.calls import CallGraph
 
 
@@ -41,6 +42,10 @@ _HOOK = re.compile(
     r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
     r"|set_default|set_global|for_tests?|for_testing|ready|(create|make|build)_(app|server))(_|$)"
 )
+_KIND = re.compile(
+    r"(\w+_)?(model|provider|engine|backend|kind|type|cls|lang(uage)?|locale|region|url|host)"
+    r"(_(name|id|path))?|(agent|tool|template|prompt)_(name|id)|(\w+_)?(path|filename)"
+)
 _AT_IMPORT = ("__init_subclass__", "__set_name__")
 
 
@@ -52,7 +57,21 @@ def is_request(parameter: Value) -> bool:
     return bool(parameter.hint and _REQUEST_TYPE.fullmatch(parameter.hint[-1]))
 
 
-def _is_data(parameter: Value) -> bool:
+def is_a_kind(parameter: Value) -> bool:
+    """Whether it says what is asked for, so that many callers give the same one."""
+    return bool(_KIND.fullmatch(parameter.name))
+
+
+def says_who(parameter: Value) -> bool:
+    return bool(IDENTITY.fullmatch(parameter.name)) or is_request(parameter)
+
+
+def _is_a_person(parameter: Value) -> bool:
+    named = _PERSON.fullmatch(parameter.name) and not parameter.name.endswith("name")
+    return bool(named) or is_request(parameter)
+
+
+def is_data(parameter: Value) -> bool:
     names = (parameter.name, *parameter.hint[-1:])
     return parameter.kind == "parameter" and not any(map(_PART.fullmatch, names))
 
@@ -84,6 +103,12 @@ class Phases:
                 self._roots[function] = level
             own = (self.entering(each) for each in function.parameters if each.kind == "parameter")
             levels[max([level, *own])].append(function)
+        reads = (use for use in facts.uses if type(use.root) is Symbol and ambient(use))
+        levels[Caller.REQUEST] += [
+            use.scope
+            for use in reads
+            if use.scope.kind == "function" and "test" not in use.scope.module.marks
+        ]
         self.serving: dict[Symbol, Caller] = {}
         for level in Caller.REQUEST, Caller.LIKELY, Caller.UNSEEN:
             self.serving |= dict.fromkeys(self._reach(levels[level], self.serving), level)
@@ -154,12 +179,14 @@ class Phases:
             or [each.name for each in function.parameters] in (["app"], ["application"], ["bot"])
             or (is_metaclass(owner) and function.short != "__call__")
         )
-        if early or (_HOOK.search(function.short) and function.short not in CONSTRUCTORS):
+        named = _HOOK.search(function.short) and function.short not in CONSTRUCTORS
+        if early or (named and not any(map(_is_a_person, function.parameters))):
             self._builders.append(function)
-            if early or not any(map(_is_data, function.parameters)):
+            if early or not any(map(is_data, function.parameters)):
                 self._hooks.add(function)
                 return Caller.NONE
-        return Caller.LIKELY if "async" in marks and takes else Caller.UNSEEN
+        overlaps = "async" in marks or function.short in ("__get__", "__set__")
+        return Caller.LIKELY if overlaps and takes else Caller.UNSEEN
 
     def _handed_on(self, function: Symbol) -> bool:
         """Whether it is also a callback: its name is read on a line that does not call it."""
@@ -178,8 +205,8 @@ class Phases:
         if is_request(parameter):
             return Caller.NONE if "test" in function.module.marks else Caller.REQUEST
         if function in self._hooks:
-            personal = _PERSON.fullmatch(name) and not name.endswith("name")
-            return Caller.LIKELY if personal and "start-up" not in function.marks else Caller.NONE
+            personal = _is_a_person(parameter) and "start-up" not in function.marks
+            return Caller.LIKELY if personal else Caller.NONE
         level = self._roots.get(function, Caller.NONE)
         if (
             level == Caller.UNSEEN
@@ -189,7 +216,7 @@ class Phases:
             return Caller.LIKELY
         if level and any(map(is_request, function.parameters)):
             return Caller.REQUEST
-        return level if level == Caller.REQUEST or _is_data(parameter) else Caller.NONE
+        return level if level == Caller.REQUEST or is_data(parameter) else Caller.NONE
 
     def at_import(self, scope: Symbol, also: frozenset[str] = frozenset(), depth: int = 3) -> bool:
         """Whether this code runs only while modules load, or inside the methods named in `also`."""

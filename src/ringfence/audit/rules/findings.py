@@ -2,33 +2,37 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 
-from ringfence.audit.facts import ITEMS, KEY, Symbol, Value, Write
+from ringfence.audit.facts import ITEMS, KEY, Symbol, Write
 from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.names import is_single
-from ringfence.audit.flow.origins import Way
 from ringfence.audit.flow.phases import Caller
-from ringfence.audit.rules import timing
-from ringfence.audit.rules.leaks import Judge, Leak
+from ringfence.audit.flow.single import is_single
+from ringfence.audit.rules import caches, defaults, libraries, threads, timing
+from ringfence.audit.rules.leaks import Judge
 from ringfence.audit.rules.shapes import Shape, State
-from ringfence.audit.rules.stores import Store, stores
+from ringfence.audit.rules.stores import Leak, Store, stores
 
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
 _OF_A_LEAK = ("global-rebound", "shared-container", "unlocked-cache")
 _Key = tuple[Symbol, str]
 
 
-def findings(analysis: Analysis) -> Iterator[Finding]:
-    """Everything that the rules find, in no order."""
+def findings(analysis: Analysis) -> Iterable[Finding]:
+    """Everything that the rules find, in no order. A variable has its most serious finding."""
+    found = sorted(_all(analysis), key=lambda each: each.rank, reverse=True)
+    return {(each.name, each.file, each.line): each for each in found}.values()
+
+
+def _all(analysis: Analysis) -> Iterator[Finding]:
     state_of = cache(partial(State, analysis))
     found = list(stores(analysis))
-    cached = [each for each in analysis.facts.functions if _keeps_result(analysis, each)]
+    cached = [each for each in analysis.facts.functions if caches.keeps_result(analysis, each)]
     inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
     analysis.origins.trace(source for each in inputs for source in each)
     leaks: dict[_Key, list[Leak]] = defaultdict(list)
@@ -58,9 +62,14 @@ def findings(analysis: Analysis) -> Iterator[Finding]:
             handed[store.symbol].append(store.write)
     for symbol in analysis.program.variables():
         if symbol.marks & {"mutable-default", "object-default"}:
-            yield from _default(analysis, state_of(symbol), handed[symbol])
-    for function in cached:
-        yield from _cached(analysis, function)
+            yield from defaults.of_a_context(analysis, state_of(symbol), handed[symbol])
+        if "remembers" in symbol.marks:
+            yield from libraries.remembered(analysis, symbol)
+    yield from defaults.handed_out(analysis)
+    yield from caches.memoized(analysis, cached)
+    yield from caches.filled_by_calls(analysis)
+    yield from libraries.pushed(analysis)
+    yield from threads.unreset(analysis)
     yield from timing.late_counts(analysis)
     yield from timing.held_across_yield(analysis)
 
@@ -94,10 +103,12 @@ def _swap(analysis: Analysis, swapped: Write, restored: Write) -> Leak:
     symbol = symbol or swapped.scope.add(root.name, "object", swapped.line)
     if not swapped.symbol:
         symbol.name = ".".join((symbol.name, *(s for s in swapped.ref if s not in ITEMS)))
-    store = Store(swapped, symbol, swapped.ref, Life.LONG)
+    store = Store(swapped, symbol, swapped.ref if swapped.symbol else (), Life.LONG)
     way, readers = analysis.origins.of(swapped.inputs), analysis.readers.of(symbol, swapped.ref)
     readers.sort(key=lambda use: use.scope is swapped.scope)
-    return Leak(store, "high", 8, way, readers, "swap-and-restore")
+    if "async" in swapped.scope.marks and restored.restores:
+        return Leak(store, "high", 8, way, readers, "swap-and-restore")
+    return Leak(store, "medium", 7 if restored.awaits else 5, way, readers, "swap-and-restore")
 
 
 def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Finding:
@@ -129,7 +140,7 @@ def _path(leak: Leak, name: str) -> Iterator[Step]:
     store = leak.store
     if not leak.way:
         return
-    yield from _source(leak.way)
+    yield from leak.way.steps()
     if store.way:
         for node in reversed(list(store.way.nodes())):
             if node.call:
@@ -139,13 +150,6 @@ def _path(leak: Leak, name: str) -> Iterator[Step]:
     yield Step("kept", f"kept in {name} by {store.write.scope.name}", place(store.write))
     for use in leak.readers[:1]:
         yield Step("read", f"read by {use.scope.name}, for any request", place(use))
-
-
-def _source(way: Way) -> Iterator[Step]:
-    yield Step("source", f"comes from {way.origin.text}", place(way.origin))
-    for node in way.nodes[1:]:
-        if isinstance(node, Value) and node.kind == "parameter":
-            yield Step("through", f"is passed to {node.scope.name} as {node.name}", place(node))
 
 
 def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
@@ -172,36 +176,3 @@ def _is_cache(state: State) -> bool:
     return "expires" in state.symbol.marks or any(
         use.scope.results for use in state.reads if use.op != "read" or use.ref == (KEY,)
     )
-
-
-def _default(analysis: Analysis, state: State, handed: list[Write]) -> Iterator[Finding]:
-    symbol = state.symbol
-    writes = [use for use in state.writes if ITEMS.intersection(use.ref)] + handed
-    if "ContextVar" in analysis.program.type_names(symbol) and (
-        writes or "mutable-default" in symbol.marks
-    ):
-        severity = "high" if writes else "low"
-        yield finding(
-            "contextvar-default", severity, symbol.name, symbol, writes, state.reads, weight=4
-        )
-
-
-def _keeps_result(analysis: Analysis, function: Symbol) -> bool:
-    if "cached-property" in function.marks and function.parent:
-        return analysis.lifetimes.of(function.parent) == Life.LONG
-    return "cached" in function.marks
-
-
-def _cached(analysis: Analysis, function: Symbol) -> Iterator[Finding]:
-    """A memoized function whose result depends on the current request, and not on an argument."""
-    way = analysis.origins.of(function.results)
-    if way and way.is_ambient and "test" not in function.module.marks:
-        callers = analysis.graph.callers.get(function, [])
-        made = finding(
-            "incomplete-key", "high", function.name, function, [way.origin], callers, weight=8
-        )
-        kept = Step("kept", f"kept in the cache of {function.name}", place(function))
-        read = [
-            Step("read", f"read by {c.scope.name}, for any request", place(c)) for c in callers[:1]
-        ]
-        yield replace(made, flow=(*_source(way), kept, *read))

@@ -2,31 +2,23 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from ringfence.audit.facts import CONSTRUCTORS, EACH, KEY, Call, Symbol, Use, Value
+from ringfence.audit.facts import CONSTRUCTORS, EACH, KEY, Call, Symbol, Use, Value, parameters_in
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.names import is_single
-from ringfence.audit.flow.origins import NEAR, Way, parameters_in
+from ringfence.audit.flow.origins import NEAR, Way
 from ringfence.audit.flow.phases import IDENTITY, Caller, is_request
+from ringfence.audit.flow.single import is_single
+from ringfence.audit.rules import caches, notes, threads
 from ringfence.audit.rules.shapes import POOLING, State
 from ringfence.audit.rules.signs import Signs
-from ringfence.audit.rules.stores import Store
+from ringfence.audit.rules.stores import Leak, Store
 
 # The keys of these name settings, so every request writes the same ones.
-_SETTINGS = re.compile(r"(?i)(headers|cookies|params|environ|kwargs|options|defaults|__dict__)$")
-_CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat")
-
-
-@dataclass(slots=True, eq=False)
-class Leak:
-    store: Store
-    severity: str
-    weight: int
-    way: Way | None
-    readers: list[Use]  # The one that shows the leak best comes first.
-    rule: str = ""  # Set where the kind of variable does not decide it.
+_SETTINGS = re.compile(
+    r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|__dict__)$"
+)
+_CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat", "guess")
 
 
 class Judge:
@@ -36,7 +28,10 @@ class Judge:
     def leak(self, store: Store) -> Leak | None:
         write, symbol = store.write, store.symbol
         way = self._analysis.origins.of(write.inputs)
-        caller = way.caller if way else Caller.NONE
+        given = store.way and isinstance(write.root, Value) and not is_request(write.root)
+        if given and parameters_in(write.inputs) == {write.root}:
+            return None  # What is made from the object itself is no caller's.
+        caller = way.caller if way and write.op != "shrink" else Caller.NONE
         if way and "instance" in symbol.marks and way.origin.scope.short in CONSTRUCTORS:
             caller = caller if caller == Caller.REQUEST else Caller.NONE  # It is a setting.
         if store.way:  # The object and the value must come from the same side of start-up.
@@ -46,17 +41,23 @@ class Judge:
         elif not way and write.awaited and write.given and is_single(symbol):
             quiet = "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
             caller = Caller.NONE if quiet else min(self._serving(write), Caller.UNSEEN)
-        if "foreign" in symbol.marks and caller < Caller.LIKELY:
+        if store.life == Life.SHORT or ("foreign" in symbol.marks and caller < Caller.LIKELY):
             return None  # Libraries are mostly set up and patched once.
-        if not caller or store.life == Life.SHORT:
-            return None if store.way or store.life < Life.LIKELY else self._unproved(store)
+        if not caller and store.life < Life.LIKELY:
+            return None
         state = self._state_of(symbol)
-        if state.is_safe:
-            return self._thread_local(store, way)
+        if not caller:
+            return notes.leak(self._analysis, store, state)
+        if write.method == "put":
+            return self._queued(store, way, caller)
+        tags = (way and way.personal) or store.ref[-1:] in (("addFilter",), ("addHandler",))
+        if state.is_safe and not (state.is_a_logger and tags):
+            return threads.leak(self._analysis, store, state, way) if way else None
         names = [symbol.short, *(each for each in store.ref if each[0] != "[")]
         settings = bool(_SETTINGS.search(names[-1]))
         if (
             write.method not in _CHANGES_IN_PLACE
+            and not write.keys
             and not settings
             and symbol.kind != "container"
             and not (symbol.kind == "value" and not names[1:])
@@ -67,11 +68,22 @@ class Judge:
         if keys[:1] == (KEY,) and store.ref[1:] and self._analysis.aliases.is_fixed(symbol):
             keys = keys[1:]
         if KEY in keys:
-            return self._keyed(store, state, way, caller)
+            return caches.leak(self._analysis, store, state, way, caller)
         return self._unkeyed(store, state, way, caller, pooled and not settings)
 
     def _serving(self, use: Use) -> Caller:
         return self._analysis.phases.serving.get(use.scope, Caller.NONE)
+
+    def _queued(self, store: Store, way: Way | None, caller: Caller) -> Leak | None:
+        """A worker may take anyone's item from a queue. A request must take only its own."""
+        readers = [
+            use
+            for use in self._analysis.readers.of(store.symbol, ())
+            if use.ref[-1:] in (("get",), ("get_nowait",)) and self._serving(use) > Caller.UNSEEN
+            if use.scope.marks & {"handler", "yields"} or any(map(is_request, use.scope.parameters))
+        ]
+        shared = readers and store.life == Life.LONG and KEY not in store.ref
+        return Leak(store, "medium", 2 * caller, way, readers) if shared else None
 
     def _unkeyed(
         self, store: Store, state: State, way: Way | None, caller: Caller, pooled: bool
@@ -85,12 +97,13 @@ class Judge:
         distance = way.distance if way else 0
         if lazy and way and caller < Caller.REQUEST and _is_a_setting(way):
             return None
-        if (
-            state.is_locked(write)
-            and (pooled or "instance" in symbol.marks)
-            and (pooled or all(map(state.is_locked, others)))
-        ):
+        # A lock that is let go between the write and the read keeps nobody's identity safe.
+        parted = way and way.personal and others and not later
+        guarded = "instance" in symbol.marks and not parted
+        if state.is_locked(write) and (pooled or (guarded and all(map(state.is_locked, others)))):
             return None
+        working = notes.is_working(write.scope)
+        broadcast = EACH in store.ref and not (write.op == "rebind" and working)
         signs = Signs(
             life=store.life,
             for_users=self._analysis.lifetimes.is_for_users(symbol),
@@ -103,11 +116,15 @@ class Judge:
             handed=any(use.scope is not write.scope for use in later),
             # What is inside an object may be read by code that is not the project's.
             read=bool(later or others or store.ref or store.way or (lazy and readers)),
+            working=working or self._analysis.lifetimes.is_a_callback(write.scope),
+            merged=write.aliased and bool(store.ref),
+            buffered=write.op == "count" and bool(later) and working,
+            stacked=write.method == "append" and any(use.method == "pop" for use in state.drops),
             lazy=lazy,
             pooled=pooled,
             # Members that come and go, such as listeners, are meant to be seen by all.
             communal=(pooled and any(use.method in ("remove", "discard") for use in state.drops))
-            or (EACH in store.ref and not store.way and not aliases.is_fixed(symbol)),
+            or (broadcast and not store.way and not aliases.is_fixed(symbol)),
         )
         if store.of_class or (is_single(symbol) and not (store.way and "instance" in symbol.marks)):
             severity = signs.of_a_global()
@@ -115,9 +132,14 @@ class Judge:
             severity = signs.of_an_attribute()
         else:  # A subclass or a template may read it.
             sure = (way and way.is_ambient) or any(map(is_request, write.scope.parameters))
-            severity = (
-                "medium" if sure and store.life == Life.LONG and symbol.short[0] != "_" else ""
+            sure = (sure and store.life == Life.LONG) or (
+                signs.working and store.life > Life.UNKNOWN and distance <= NEAR and not lazy
             )
+            severity = "medium" if sure and symbol.short[0] != "_" else ""
+        if write.op == "count" and not (write.method or later):
+            return None  # It is a total, which is meant to be everyone's.
+        if severity == "high" and (write.method or write.op) in ("guess", "count"):
+            severity = "medium"
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
         others.sort(key=lambda use: use.scope in passers)
@@ -127,94 +149,6 @@ class Judge:
             if severity
             else None
         )
-
-    def _keyed(self, store: Store, state: State, way: Way | None, caller: Caller) -> Leak | None:
-        write, symbol = store.write, store.symbol
-        if store.way or store.ref != (KEY,) or not write.keys:
-            return None
-        readers = self._analysis.readers.of(symbol, ())
-        in_key = parameters_in(write.keys)
-        missing = parameters_in(write.inputs) - in_key
-        # The value is made from the current request, and the key from arguments alone.
-        ambient = bool(way and way.is_ambient) and in_key.issuperset(write.keys)
-        if (
-            store.life > Life.UNKNOWN
-            and state.is_lazy(write)
-            and not any(map(_says_who, in_key))
-            and (ambient or any(map(_says_who, missing)))
-            and any(use.scope is write.scope for use in readers)
-        ):
-            resolve = self._analysis.program.resolve
-            if any(resolve(*each) == (symbol, (KEY,)) for each in write.scope.returns):
-                return Leak(store, "high", 2 * caller + 1, way, readers, "incomplete-key")
-        owner = symbol.parent
-        if owner and owner.kind == "class" and "instance" not in symbol.marks:
-            # Each request makes its own instance, and takes the class's table for its own.
-            on_self = all(isinstance(use.root, Value) for use in symbol.uses if use.ref)
-            if on_self and self._analysis.lifetimes.of(owner) == Life.SHORT and not state.expires:
-                return Leak(
-                    store, "high" if caller > Caller.UNSEEN else "medium", 2 * caller, way, readers
-                )
-        return None
-
-    def _unproved(self, store: Store) -> Leak | None:
-        """No request's value is seen to go there, but a request decides what does."""
-        write, symbol = store.write, store.symbol
-        if (
-            "instance" not in symbol.marks
-            or KEY in store.ref[:-1]
-            or write.scope.short in CONSTRUCTORS
-        ):
-            return None
-        state = self._state_of(symbol)
-        if self._serving(write) < Caller.LIKELY or state.is_locked(write) or state.is_safe:
-            return None
-        readers = self._analysis.readers.of(symbol, store.ref)
-        if state.is_lazy(write):  # The first request's argument is kept for all the others.
-            resolve = self._analysis.program.resolve
-            handed_back = any(resolve(*each) == (symbol, ()) for each in write.scope.returns)
-            found = handed_back and not store.ref and bool(parameters_in(write.inputs))
-        elif store.life < Life.LONG or (store.ref and write.method not in POOLING):
-            found = False
-        elif any(map(is_request, parameters_in(write.conditions))):  # It differs by who asks.
-            found = symbol.short[0] != "_" or any(u.scope is not write.scope for u in readers)
-        else:  # One step of a request leaves a note for a later one, such as when it began.
-            noted = write.inputs and not store.ref and any(map(is_request, write.scope.parameters))
-            found = bool(noted) and any(use.scope is not write.scope for use in readers)
-        return Leak(store, "medium", 2 * Caller.REQUEST, None, readers) if found else None
-
-    def _thread_local(self, store: Store, way: Way | None) -> Leak | None:
-        symbol, scope, analysis = store.symbol, store.write.scope, self._analysis
-        holder = symbol.parent if "instance" in symbol.marks and not store.ref else symbol
-        if holder and "local" in analysis.program.type_names(holder) and store.life > Life.UNKNOWN:
-            callers = [call.scope for call in analysis.graph.callers.get(scope, ())]
-            in_task = any("async" in each.marks for each in (scope, *callers))
-            if way and way.caller > Caller.UNSEEN and not store.way:
-                readers = analysis.readers.of(symbol, store.ref)
-                if in_task:
-                    return Leak(store, "high", 2 * way.caller, way, readers, "thread-local-in-task")
-                if way.distance <= NEAR and KEY not in store.ref and not self._is_cleared(store):
-                    # A request that skips the write gets the value of the thread's last one.
-                    skipped = store.write.conditions or self._state_of(symbol).is_lazy(store.write)
-                    severity, rule = "high" if skipped else "medium", "thread-local-not-cleared"
-                    return Leak(store, severity, 2 * way.caller, way, readers, rule)
-        return None
-
-    def _is_cleared(self, store: Store) -> bool:
-        """Whether the value is wiped or put back, directly or by a second call of its setter."""
-        for use in self._state_of(store.symbol).writes:
-            same = use.ref[:1] in (store.ref[:1], ("__dict__",)) or not (use.ref and store.ref)
-            again = use.scope is store.write.scope and use.line != store.write.line
-            if same and (again or use.restores or use.op == "shrink" or not use.inputs):
-                return True
-        calls = self._analysis.graph.callers.get(store.write.scope, [])
-        blank = any(not any(each.inputs for each in call.arguments) for call in calls)
-        takes = any(each.kind == "parameter" for each in store.write.scope.parameters)
-        return (blank and takes) or len({call.scope for call in calls}) < len(calls)
-
-
-def _says_who(parameter: Value) -> bool:
-    return bool(IDENTITY.fullmatch(parameter.name)) or is_request(parameter)
 
 
 def _is_a_setting(way: Way) -> bool:
@@ -229,7 +163,9 @@ def _configures(way: Way, pooled: bool) -> bool:
     if not isinstance(source, Value) or way.personal:
         return False
     names = "callback|listener|handler" if pooled else "config|cfg"
-    return (source.optional and not pooled) or bool(re.search(names, source.name))
+    return ((source.optional or source.hint == ("*",)) and not pooled) or bool(
+        re.search(names, source.name)
+    )
 
 
 def _passers(way: Way | None) -> list[Symbol]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ringfence.audit.facts import CONSTRUCTORS, ITEMS, READS, Call, Symbol, Use, Write
 from ringfence.audit.flow.analysis import Analysis
-from ringfence.audit.flow.names import is_single
 from ringfence.audit.flow.phases import Caller
+from ringfence.audit.flow.single import is_single
 
 # Made for sharing, or already one per thread or per context.
 _SAFE_TYPE = re.compile(
@@ -58,9 +58,13 @@ class State:
         return self._guarded(use, attrgetter("lock")) or "fork" in use.scope.short
 
     @property
+    def is_a_logger(self) -> bool:
+        return self.symbol.kind != "container" and bool(_LOGGER.fullmatch(self.symbol.short))
+
+    @property
     def is_safe(self) -> bool:
         symbol, program = self.symbol, self._analysis.program
-        if symbol.kind != "container" and _LOGGER.fullmatch(symbol.short):
+        if self.is_a_logger:
             return True
         # A class of the project's own counts for what it extends, and not for its name.
         return any(

@@ -19,6 +19,10 @@ class Signs:
     reused: bool  # The request reads it back.
     handed: bool  # It does so in another function.
     read: bool  # Another request could read it.
+    working: bool  # The writer does a piece of work, and is no mere setter.
+    merged: bool  # It writes through a local name, as if that were a copy.
+    buffered: bool  # It is added to a text that the writer goes on to read.
+    stacked: bool  # It is pushed, and later popped.
     lazy: bool  # Only the first caller writes it.
     pooled: bool  # It is added to what others wrote.
     communal: bool  # It is meant for all.
@@ -29,7 +33,7 @@ class Signs:
         return more - 3 * self.pooled - (self.life < Life.LONG) - (self.distance > NEAR)
 
     def of_a_global(self) -> str:
-        doubtful = self.caller == Caller.UNSEEN and (self.distance > NEAR or self.setting)
+        doubtful = self.caller == Caller.UNSEEN and (self.distance > 1 or self.setting)
         return "medium" if self.communal or doubtful else "high"
 
     def of_an_attribute(self) -> str:
@@ -39,14 +43,17 @@ class Signs:
             return ""
         weak = caller == Caller.UNSEEN or self.pooled or (life < Life.LONG and not self.personal)
         if self.distance > NEAR and weak:
-            return ""
+            return "medium" if self.buffered and life > Life.UNKNOWN else ""
         if life == Life.UNKNOWN:
             sure = caller == Caller.REQUEST or self.personal
-            return "medium" if self.waits and sure and not self.pooled else ""
+            scratch = self.working and (self.waits or self.handed or caller == Caller.REQUEST)
+            found = ((self.waits and sure) or scratch) and not (self.pooled or self.lazy)
+            return "medium" if found or (self.merged and self.working) else ""
         if self.pooled:
             if life == Life.LONG and (caller > Caller.UNSEEN or self.reused):
                 return "high"
-            return "medium" if caller == Caller.REQUEST else ""
+            own = self.stacked or (self.working and (self.reused or self.merged))
+            return "medium" if caller == Caller.REQUEST or own else ""
         if self.lazy:
             if life == Life.LONG and (caller == Caller.REQUEST or self.personal):
                 return "high"
@@ -54,9 +61,9 @@ class Signs:
         if life == Life.LONG:
             if caller > Caller.UNSEEN or self.handed or self.waits:
                 return "high"
-            return "medium" if self.reused else "low"
+            return "medium" if self.reused or self.working else "low"
         direct = self.distance <= 1 and (self.personal or caller == Caller.REQUEST)
         sure = (self.waits or direct) if self.for_users else (self.waits and direct)
         if sure and caller > Caller.UNSEEN:
             return "high"
-        return "medium" if caller > Caller.UNSEEN or self.reused else ""
+        return "medium" if caller > Caller.UNSEEN or self.reused or self.working else ""

@@ -1,21 +1,16 @@
 """Finds each write that lands in something that may outlive the request."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Handle, Ref, Symbol, Value, Write
+from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Handle, Ref, Symbol, Use, Value, Write
 from ringfence.audit.flow import aliases
 from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.conventions import is_built_once
 from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.origins import Way
+from ringfence.audit.rules.libraries import setters
 
-# On an object of another package, such a call keeps its argument for later calls.
-_SETTER = re.compile(
-    r"set_?(?i:(\w+_)?(auth\w*|token|api_key|credentials?|headers?|user(_id)?|tenant(_id)?))"
-    r"|add_(user|ai)_message|save_context"
-)
-# These functions of other packages set something for the whole process.
-_PROCESS_SETTER = re.compile(r"chdir|putenv|setlocale|configure|set_(default|global)_\w+")
 _STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
 
@@ -30,13 +25,23 @@ class Store:
     of_class: bool = False  # It is reached through `self`, but belongs to the class.
 
 
+@dataclass(slots=True, eq=False)
+class Leak:
+    store: Store
+    severity: str
+    weight: int
+    way: Way | None
+    readers: list[Use]  # The one that shows the leak best comes first.
+    rule: str = ""  # Set where the kind of variable does not decide it.
+
+
 def stores(analysis: Analysis) -> Iterator[Store]:
     writes = [use for use in analysis.facts.uses if isinstance(use, Write)]
     writes = [
         use
-        for use in (*writes, *_setters(analysis))
+        for use in (*writes, *setters(analysis))
         if use.scope.kind == "function" and "test" not in use.scope.module.marks
-        if use.op in _STORES or use.method == "concat" or (use.conditions and use.op == "reset")
+        if use.op in _STORES or use.method == "concat" or (use.symbol and _may_leave_a_note(use))
         if not use.symbol or use.symbol.kind in _VARIABLES
         if not (use.ref and use.ref[-1].startswith("__")) and not _calls_a_setter(use)
         if not (use.symbol and use.aliased and use.ref and aliases.is_constant(use.symbol))
@@ -61,12 +66,48 @@ def stores(analysis: Analysis) -> Iterator[Store]:
                     ref = aliases.steps_of(way) + (use.ref if symbol else use.ref[-1:])
                     if held.kind != "container" or ref[0] in ITEMS or "cached" in held.marks:
                         yield Store(use, held, ref, life, way)
+        if not symbol and not any(map(analysis.aliases.of, unsure[use])):
+            yield from _by_class(analysis, use)
         if not symbol or borrowed:
             continue
-        if _changes_the_class(use, symbol):
+        if table := _unshadowed(analysis, use, symbol):
+            yield Store(replace(use, method=use.method or "guess"), table, use.ref, Life.LONG)
+        elif _changes_the_class(use, symbol):
             yield Store(use, symbol, use.ref, Life.LONG, of_class=True)
         elif not (building and "instance" in symbol.marks and not use.ref[1:]):
             yield Store(use, symbol, use.ref, life_of(symbol))
+
+
+def _by_class(analysis: Analysis, use: Write) -> Iterator[Store]:
+    """Nothing shows where the object came from, but its class shows what is shared."""
+    root, ref = use.root, use.ref
+    if not isinstance(root, Value) or not ref or root.kind == "self":
+        return
+    given = root.kind == "parameter" and not analysis.graph.callers.get(root.scope)
+    given = given and bool(use.inputs) and not use.restores
+    if cls := analysis.graph.class_of((root, ())):
+        member, life = analysis.program.attribute(cls, ref[0]), analysis.lifetimes.of(cls)
+        if not member or member.kind not in _VARIABLES or "test" in cls.module.marks:
+            return
+        if "instance" not in member.marks:
+            if ref[1:]:
+                yield Store(use, member, ref[1:], Life.LONG)
+        elif use.inputs and life >= (Life.LIKELY if given else Life.LONG) and root.kind != "call":
+            yield Store(replace(use, method=use.method or "guess"), member, ref[1:], life)
+    elif given and "awaits" in use.scope.marks and not use.method and is_built_once(root):
+        made = root.scope.add(root.name, "object", use.line)
+        made.marks.add("instance")
+        made = root.scope.inner.setdefault(root.name, made)
+        yield Store(replace(use, method="guess"), made, ref, Life.LIKELY)
+
+
+def _may_leave_a_note(use: Write) -> bool:
+    return (
+        bool(use.conditions)
+        or use.method == "clear"
+        or (use.op == "count" and use.given)
+        or (use.op == "reset" and not use.ref)
+    )
 
 
 def _calls_a_setter(use: Write) -> bool:
@@ -85,6 +126,23 @@ def _owners(use: Write) -> list[Handle]:
     return [*own, (use.symbol, ())] if use.ref else own
 
 
+def _unshadowed(analysis: Analysis, use: Write, symbol: Symbol) -> Symbol | None:
+    """The class's own container, if an instance may not have replaced it before this write."""
+    table = symbol.parent.members.get(symbol.short) if symbol.parent and use.ref else None
+    if not table or table is symbol or table.kind != "container" or "annotated" in table.marks:
+        return None
+    callers = analysis.graph.callers
+    before = {use.scope, *(call.scope for call in callers.get(use.scope, ()))}
+    for each in symbol.uses[:50]:
+        if each.op in ("rebind", "reset") and not each.ref:
+            via = [call.scope for call in callers.get(each.scope, ())]
+            if any(at.short in CONSTRUCTORS for at in (each.scope, *via)) or each.scope in before:
+                return None
+            if each.op == "reset" and not before.isdisjoint(via):
+                return None
+    return table
+
+
 def _changes_the_class(use: Write, symbol: Symbol) -> bool:
     """Whether it changes, in place, a class's default that no instance ever replaces."""
     if symbol.short == "base_fields" and use.ref:  # A Django form copies only `fields`.
@@ -94,50 +152,6 @@ def _changes_the_class(use: Write, symbol: Symbol) -> bool:
         and "annotated" not in symbol.marks
         and symbol.kind == "value"
         and len(use.ref) == 1
-        and use.ref[0] in ITEMS
+        and (use.ref[0] in ITEMS or "blank" not in symbol.marks)
         and not any(isinstance(each, Write) and not each.ref for each in symbol.uses[:50])
     )
-
-
-def _setters(analysis: Analysis) -> Iterator[Write]:
-    """The writes to what another package keeps."""
-    for use in analysis.facts.uses:
-        if isinstance(use, Write) and use.op == "rebind" and not use.symbol and len(use.ref) == 2:
-            owner = use.ref[0]
-            if owner[:1].isupper() and not owner.isupper() and _imported(use.root, owner):
-                yield _foreign(replace(use, ref=()), ".".join(use.ref))
-    for call in analysis.facts.calls:
-        name = call.name
-        if call.targets or not (
-            name in ("set", "dict", "write")
-            or _SETTER.fullmatch(name)
-            or _PROCESS_SETTER.fullmatch(name)
-        ):
-            continue
-        for root, ref in call.same:
-            write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)
-            write.inputs = [source for each in call.arguments for source in each.inputs]
-            symbol, rest = analysis.program.resolve(root, ref)
-            keeps = _SETTER.fullmatch(name) or ref[-2:] == ("cookies", "set")
-            if name == "write" and symbol:
-                keeps = not {"StringIO", "BytesIO"}.isdisjoint(analysis.program.type_names(symbol))
-            if name == "chdir":
-                yield _foreign(replace(write, ref=(), op="rebind"), "os.getcwd()", sure=True)
-            elif _PROCESS_SETTER.fullmatch(name) or ref[-2:] == ("patch", "dict"):
-                if _imported(root, ref[0]) and (not symbol or symbol.kind == "external"):
-                    yield _foreign(replace(write, ref=(), op="rebind"), ".".join(ref) + "()")
-            elif keeps and ref[1:] and (rest or not symbol):
-                yield replace(write, symbol=symbol, ref=rest if symbol else ref)
-
-
-def _imported(root: Symbol | Value, name: str) -> bool:
-    found = root.members.get(name) if isinstance(root, Symbol) else None
-    return bool(found and found.kind == "alias")
-
-
-def _foreign(write: Write, name: str, sure: bool = False) -> Write:
-    module = write.scope.module
-    made = Symbol(name, "value", module, write.line, module.file)
-    made.marks.update([] if sure else ["foreign"])
-    write.symbol = module.members.setdefault(name, made)
-    return write

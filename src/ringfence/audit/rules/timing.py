@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Use, Value, Write
+from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Call, Ref, Symbol, Use, Value, Write
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.names import is_single
 from ringfence.audit.flow.phases import is_request
+from ringfence.audit.flow.single import is_single
 
 # They give a generator one context to run in, from its first step to its last.
 _ONE_CONTEXT = ("isolated", "contextmanager", "asynccontextmanager", "Depends")
@@ -43,12 +43,24 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
         if not isinstance(use, Write) or "test" in use.scope.module.marks or KEY in use.ref:
             continue
         swapped = first.setdefault((use.scope, use.symbol or use.root, use.ref), use)
-        if not use.restores or swapped.restores or (swapped.lock and swapped.lock == use.lock):
+        lent = not use.symbol and swapped.op == "rebind" and use.op in ("shrink", "reset")
+        if not (use.restores or (lent and "finally" in use.scope.marks)):
+            continue
+        if swapped.restores or (swapped.lock and swapped.lock == use.lock):
             continue
         around = "async" in use.scope.marks and use.yields > swapped.yields
-        if (use.awaits > swapped.awaits or around) and use.scope in analysis.phases.serving:
+        if use.scope not in analysis.phases.serving:
+            continue
+        if "async" not in use.scope.marks:
+            # Threads can switch at any line between the two.
+            apart = swapped.op == use.op == "rebind" and swapped.line < use.line - 1
+            life = analysis.lifetimes.of_variable(use.symbol) if use.symbol else Life.SHORT
+            if apart and life > Life.UNKNOWN and use.scope.short not in CONSTRUCTORS:
+                yield swapped, use
+        elif use.awaits > swapped.awaits or around:
             if use.symbol:
-                if analysis.lifetimes.of_variable(use.symbol) > Life.SHORT:
+                borrowed = use.ref and use.symbol.kind == "value" and use.ref[-1] not in ITEMS
+                if borrowed or analysis.lifetimes.of_variable(use.symbol) > Life.SHORT:
                     yield swapped, use
             elif isinstance(use.root, Value) and use.root.kind in ("parameter", "injected"):
                 cls = analysis.graph.class_of((use.root, ()))

@@ -9,6 +9,7 @@ from ringfence.audit.facts import (
     KEY,
     SLOT,
     WRAP,
+    Call,
     Handles,
     Op,
     Source,
@@ -21,6 +22,7 @@ from ringfence.audit.facts import (
 from ringfence.audit.scan.expressions import Expressions
 from ringfence.audit.scan.syntax import (
     define,
+    dotted,
     global_named,
     is_blank,
     is_container,
@@ -28,6 +30,7 @@ from ringfence.audit.scan.syntax import (
     last_name,
 )
 
+_SHALLOW = frozenset({"copy", "model_copy", "replace"})
 _Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
@@ -48,6 +51,8 @@ class Assignments(Expressions):
         if isinstance(target, ast.Name):
             if target.id not in frame.declared:
                 self.bind(target.id, value, node)
+                if isinstance(node, ast.Call) and last_name(node) in _SHALLOW:
+                    self._note_copy(target.id, node, value)
                 return
             self.aliased = False
             outer = self.variable(target.id)
@@ -59,7 +64,7 @@ class Assignments(Expressions):
         elif isinstance(target, ast.Subscript):
             refills = isinstance(target.slice, ast.Slice) and isinstance(node, ast.Name)
             item = SLOT if refills or is_fixed(target.slice) else KEY
-            handles = item_of(self.locate(target.value), item)
+            handles = item_of(self.holder(target.value), item)
             start, aliased = len(self.seen), self.aliased
             self.visit(target.slice)
             self.aliased, op = aliased, "edit" if refills else _item_op(target.slice, op)
@@ -67,6 +72,10 @@ class Assignments(Expressions):
                 self.gather(target.value.id, value.inputs, () if op == "edit" else value.same)
         else:
             handles = self.locate(target)
+            if isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
+                self.gather(target.value.id, value.inputs, ())
+            if frame.copies and (path := dotted(target))[1:] and path[0] in frame.copies:
+                frame.copies[path[0]][1].update(() if path[2:] else path[1:])
         if op != "count":
             self.define_attribute(handles, value, node, target.lineno)
         self.escape(value.same)
@@ -76,6 +85,16 @@ class Assignments(Expressions):
             write.keys, write.builds_table = self.seen[start:], is_container(node)
             write.given |= self.given > given
             write.awaited = isinstance(node, ast.Await)
+            if op == "grow" and _is_one_pair(write.keys, value.inputs):
+                write.method = "update"
+
+    def _note_copy(self, name: str, node: ast.Call, value: Value) -> None:
+        call, given = value.inputs[-1], {word.arg or "" for word in node.keywords}
+        if isinstance(call, Call) and given.isdisjoint(["deep", "update", ""]):
+            if call.name == "model_copy":
+                self.frame.copies[name] = tuple((root, ref[:-1]) for root, ref in call.same), given
+            elif len(node.args) == 1:
+                self.frame.copies[name] = call.arguments[0].same, given
 
     def define_attribute(
         self, handles: Handles, value: Value, node: ast.expr | None, line: int
@@ -128,6 +147,14 @@ class Assignments(Expressions):
         return step(found, WRAP)
 
     on_SetComp = on_GeneratorExp = on_DictComp = on_ListComp
+
+
+def _is_one_pair(keys: Sequence[Source], inputs: Sequence[Source]) -> bool:
+    """Whether they were unpacked together, as in `for key, value in options.items()`."""
+    match keys, inputs:
+        case [Value() as key], [Value() as value]:
+            return key is not value and bool(key.inputs) and key.inputs is value.inputs
+    return False
 
 
 def _item_op(key: ast.expr, op: Op) -> Op:

@@ -22,7 +22,7 @@ from ringfence.audit.facts import (
 )
 from ringfence.audit.scan.assignments import Assignments
 from ringfence.audit.scan.expressions import SHRINK
-from ringfence.audit.scan.syntax import LOCK, dotted, is_fixed
+from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed
 
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
@@ -38,6 +38,7 @@ _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
 _SPECIAL = _COPIES | {"cast", "getattr", "hasattr", "next", "setattr", "super", "type"}
 _SPECIAL |= {"delattr", "vars"}
 _STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
+_MOUNTS = re.compile(r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click")
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
@@ -67,6 +68,10 @@ class Calls(Assignments):
             frame.symbol.marks.add("start-up")
         elif name in _RUNS or name in _SPAWNS:
             self._hand_on(node, call)
+        elif _MOUNTS.fullmatch(name):
+            for root, ref in (each for argument in arguments for each in argument.same):
+                if root.kind == "function" and not ref and frame.symbol.kind == "function":
+                    frame.symbol.marks.add("factory")  # What it defines outlives this call.
         elif name in _WAITS and arguments:
             for each in arguments[0].inputs[-1:]:
                 if type(each) is Call:
@@ -131,12 +136,17 @@ class Calls(Assignments):
             self.frame.lock = call.line if name == "acquire" else 0
         elif name == "__setattr__" and len(args) == 3:
             return self._builtin("setattr", node, call)
+        elif name == "set" and self.frame.symbol.kind == "module" and any(map(is_container, args)):
+            if variable := self.module.members.get(dotted(node)[0]):
+                variable.marks.add("mutable-default")  # Every context starts as a copy of this one.
         elif name == "heappush":
             self.write(item_of(_at(call, 0), KEY), "grow", call.line, _stored(call, 1), "append")
         if name in ("get", "setdefault") and len(args) < 3 and not node.keywords:
             # The object may be a container, or have a `get` of its own.
             fallback = args[1:] and (is_fixed(args[1]) or isinstance(args[1], ast.Subscript))
             found = either(step(owners, item), _at(call, 1) if fallback else ())
+            if item == SLOT and not args[1:]:  # A context variable's `get` takes only a fallback.
+                found = either(found, _at(call, 0))
             return either(found, ((call, ()),))
         if name in _VIEWS:
             return step(step(_at(call, 0) if args else owners, EACH), WRAP)

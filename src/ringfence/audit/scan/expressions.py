@@ -34,15 +34,24 @@ class Expressions(Scopes):
             if type(node.value) is ast.Name:
                 # `request.app` is everyone's, though it is reached through a request.
                 return step(self._name(node.value.id, node.attr != "app" and None), node.attr)
-            return step(self.locate(node.value), node.attr)
+            return step(self.holder(node.value), node.attr)
         if type(node) is ast.Subscript:
-            base, aliased = self.locate(node.value), self.aliased
+            base, aliased = self.holder(node.value), self.aliased
             self.visit(node.slice)
             self.aliased = aliased
             if type(node.slice) is ast.Slice:
                 return step(step(base, EACH), WRAP)
             return step(base, SLOT if is_fixed(node.slice) else KEY)
         return self.visit(node)
+
+    def holder(self, node: ast.expr) -> Handles:
+        """The same, for what is looked into. A shallow copy's parts are the original's."""
+        found = self.locate(node)
+        if self.frame.copies and type(node) is ast.Attribute and type(node.value) is ast.Name:
+            original, replaced = self.frame.copies.get(node.value.id, ((), set()))
+            if original and node.attr not in replaced:
+                return step(original, node.attr)
+        return found
 
     def _name(self, name: str, whole: bool | None) -> Handles:
         value = self.frame.names.get(name) or self.variable(name)
@@ -91,7 +100,7 @@ class Expressions(Scopes):
                 write.conditions = frame.conditions
                 if value:
                     write.inputs, write.same, write.given = value.inputs, value.same, value.given
-                    write.restores = (root, ref) in value.same and not frame.failing
+                    write.restores = value.same[:1] == ((root, ref),) and not frame.failing
                 writes.append(write)
         self.facts.uses += writes
         return writes
@@ -131,6 +140,8 @@ class Expressions(Scopes):
     def on_Compare(self, node: ast.Compare) -> None:
         ordered = isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
         ordered = ordered or last_name(node.comparators[0]).lower().startswith(("max", "limit"))
+        if ordered:
+            self.frame.symbol.marks.add("compares")
         self.walk([node.left, *node.comparators], "limit" if ordered else None)
 
     def on_List(self, node: ast.List | ast.Tuple | ast.Set | ast.Dict) -> Handles:
@@ -173,6 +184,8 @@ class Expressions(Scopes):
         self.escape(found)
         # A dependency or a context manager gives its result this way.
         function.returns = either(function.returns, tuple(h for h in found if WRAP not in h[1]))
+        function.marks.add("yields")
         self.frame.yields += 1
+        self.frame.last_yield = node.lineno
 
     on_YieldFrom = on_Yield

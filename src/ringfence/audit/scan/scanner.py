@@ -88,6 +88,8 @@ class Scanner(Statements):
         names = [*node.decorator_list, *(word.value for word in node.keywords), *node.bases]
         if any("singleton" in last_name(each).lower() for each in names):
             symbol.marks.add("one-instance")
+        if any(last_name(each) in ("deployment", "ingress", "cls") for each in node.decorator_list):
+            symbol.marks.add("hosted")
         self.facts.classes.append(symbol)
         self.frame = Frame(symbol, outer, later=outer.later)
         self.walk(node.body)
@@ -100,10 +102,14 @@ class Scanner(Statements):
             symbol.marks.update(mark for mark, form in _DECORATORS if form.search(decorators))
         if "route" in symbol.marks:
             outer.symbol.marks.update(["factory", "app-factory"])
+            if outer.outer and outer.outer.symbol.kind == "class":  # Its routes share `self`.
+                outer.outer.symbol.marks.add("hosted")
         if isinstance(node, ast.AsyncFunctionDef):
             symbol.marks.add("async")
         symbol.hint = hinted(node.returns)
         frame = Frame(symbol, outer)
+        if closure := outer.names.get(node.name):  # It carries the values that it closes over.
+            closure.inputs = frame.captured
         if node.name.endswith(("_locked", "_unlocked", "_nolock")) or LOCK.search(decorators):
             frame.lock = node.lineno
         self._parameters(frame, node.args)
@@ -120,6 +126,8 @@ class Scanner(Statements):
     def _function_body(self, frame: Frame, node: _Function) -> None:
         self._body(frame, node.body)
         symbol = frame.symbol
+        if frame.awaits:
+            symbol.marks.add("awaits")
         names = [each.name for each in symbol.parameters]
         nested = symbol.parent and symbol.parent.kind == "function"
         match node.body[-1]:

@@ -26,9 +26,12 @@ class Frame:
     declared: dict[str, bool] = field(default_factory=dict)  # True: global. False: nonlocal.
     tokens: dict[tuple[str, ...], tuple[str, Use, int]] = field(default_factory=dict)
     later: list[Callable[[], None]] = field(default_factory=list)  # Its functions' bodies.
+    captured: list[Source] = field(default_factory=list)  # What it reads of outer functions.
+    copies: dict[str, tuple[Handles, set[str]]] = field(default_factory=dict)  # Shallow ones.
     conditions: tuple[Source, ...] = ()
     awaits: int = 0
     yields: int = 0
+    last_yield: int = 0  # Its line.
     lock: int = 0
     failing: int = 0  # How many `except` blocks are open.
 
@@ -104,7 +107,11 @@ class Scopes:
         frame: Frame | None = self.frame
         while frame:
             if found := frame.names.get(name):
-                return found if frame is self.frame else self._captured(frame, found)
+                if frame is self.frame:
+                    return found
+                if found.given and found.kind != "self":
+                    self.frame.captured.append(found)
+                return self._captured(frame, found)
             if frame.declared.get(name):
                 break
             frame = frame.outer
@@ -138,6 +145,7 @@ class Scopes:
         if owner.kind == "function":
             if old := frame.names.get(name):
                 frame.replaced.append(old)
+                frame.copies.pop(name, None)
             if node:
                 frame.assigned.setdefault(name, node)
             frame.names[name] = value if value.name == name else _renamed(value, name)

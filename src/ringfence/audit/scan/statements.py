@@ -8,6 +8,7 @@ from ringfence.audit.scan.calls import Calls
 from ringfence.audit.scan.syntax import dotted, hinted, is_container, last_name
 
 _TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
+_ENTERS = ("enter_context", "enter_async_context")
 _MISSES = frozenset({"KeyError", "NameError"})
 _A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
 
@@ -70,7 +71,8 @@ class Statements(Calls):
             self.write(items, "grow", node.lineno, value, "update" if merges else "extend")
         elif not local:
             removes = isinstance(node.op, ast.Sub) and is_container(node.value)
-            self.store(target, "shrink" if removes else "count", value)
+            op: Op = "rebind" if isinstance(node.value, ast.Tuple) else "count"
+            self.store(target, "shrink" if removes else op, value)
             if (
                 self.facts.uses
                 and type(last := self.facts.uses[-1]) is Write
@@ -118,6 +120,8 @@ class Statements(Calls):
 
     def on_Try(self, node: ast.Try | ast.TryStar) -> None:
         on_miss = any(last_name(each.type) in _MISSES for each in node.handlers)
+        if node.finalbody:
+            self.frame.symbol.marks.add("finally")
         self.walk(node.body, "test" if on_miss else None)
         self.walk([*node.handlers, *node.orelse, *node.finalbody])
 
@@ -140,25 +144,30 @@ class Statements(Calls):
             if self.is_lock(dotted(item.context_expr)):
                 frame.lock = outer or node.lineno
         frame.awaits += isinstance(node, ast.AsyncWith)
-        yields = frame.yields
+        yields, calls = frame.yields, len(self.facts.calls)
         self.walk(node.body)
         frame.lock = outer
         if yields < frame.yields:
             for item, value in zip(node.items, entered, strict=True):
-                self._suspend(item.context_expr, value, node.lineno)
+                self._suspend(".".join(dotted(item.context_expr)), value.same, node.lineno)
+            stacks = {root for value in entered for root, _ in value.same}
+            for call in self.facts.calls[calls:]:
+                held = call.name in _ENTERS and call.line < frame.last_yield and call.arguments
+                if held and any(root in stacks for root, _ in call.same):
+                    self._suspend(call.name, call.arguments[0].same, call.line)
 
     on_AsyncWith = on_With
 
-    def _suspend(self, node: ast.expr, entered: Value, line: int) -> None:
+    def _suspend(self, name: str, entered: Handles, line: int) -> None:
         """Note a `with` that stays open while the generator's consumer runs."""
         function = self.frame.symbol
-        for root, ref in entered.same:
+        for root, ref in entered:
             if ref or not isinstance(root, Value):
                 continue
             if self._is_request_context(root):
                 function.marks.add("holds-context")
                 held = Use(function, (), "suspend", line, function, 0, 0)
-                self.facts.contexts.append((".".join(dotted(node)).lstrip("?."), held))
+                self.facts.contexts.append((name.lstrip("?."), held))
             elif isinstance(root, Call):
                 self.note(root.same, "suspend", line)
 

@@ -11,6 +11,13 @@ _CONTAINER = re.compile(
     r"list|set|sorted|deque|bytearray|Counter|ChainMap|fromkeys|copy|split"
     r"|(default|Default|Ordered)?[dD]ict|Weak\w*(Set|Dictionary)|(LRU|LFU|TTL|TLRU|FIFO|RR)Cache"
 )
+# Objects of other packages that keep what one conversation, trace or transaction gave them.
+_REMEMBERS = re.compile(
+    r"Conversation\w*(Memory|Chain)|(InMemory)?ChatMessageHistory|ChatMemoryBuffer|start_chat"
+    r"|as_chat_engine|(Langchain|Langfuse|AsyncIterator)?CallbackHandler|DataLoader|SessionLocal"
+    r"|AsyncSession|cursor|OAuth[12]Session|from_client_(config|secrets_file)"
+)
+_MEMORIES = ("memory", "chat_history")
 _DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 
 
@@ -91,6 +98,9 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
         elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker):
             symbol.marks.add("weak" if "Weak" in maker else "bounded")
             symbol.marks.update(["expires"] if maker.startswith("T") else [])
+        bound = maker == "Session" and (value.args or "bind" in options)  # A database's.
+        if bound or _REMEMBERS.fullmatch(maker) or not options.keys().isdisjoint(_MEMORIES):
+            symbol.marks.add("remembers")
         if is_container(default := options.get("default")):
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call | ast.Name):

@@ -1,0 +1,37 @@
+"""Mutable defaults, which are made once and given to everyone who brings no value."""
+
+from collections.abc import Iterator
+
+from ringfence.audit.facts import ITEMS, WRAP, Symbol, Write
+from ringfence.audit.finding import Finding, finding
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.rules.shapes import State
+
+
+def of_a_context(analysis: Analysis, state: State, handed: list[Write]) -> Iterator[Finding]:
+    symbol = state.symbol
+    writes = [use for use in state.writes if ITEMS.intersection(use.ref)] + handed
+    if "ContextVar" in analysis.program.type_names(symbol) and (
+        writes or "mutable-default" in symbol.marks
+    ):
+        severity = "high" if writes else "low"
+        yield finding(
+            "contextvar-default", severity, symbol.name, symbol, writes, state.reads, weight=4
+        )
+
+
+def handed_out(analysis: Analysis) -> Iterator[Finding]:
+    """An empty default argument that is stored where others will fill it."""
+    for use in analysis.facts.uses:
+        if isinstance(use, Write) and use.symbol and use.scope in analysis.phases.serving:
+            for root, ref in use.same:
+                if (
+                    isinstance(root, Symbol)
+                    and ref in ((), (WRAP,))
+                    and root.marks >= {"default", "blank"}
+                ):
+                    private = not use.ref and use.symbol.short[0] == "_"
+                    if not private and not analysis.aliases.is_unused_default(root):
+                        yield finding(
+                            "shared-container", "medium", root.name, root, [use], [], weight=1
+                        )

@@ -1,0 +1,142 @@
+"""What other packages keep, which their source would show if it were read."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Value, Write
+from ringfence.audit.finding import Finding, finding
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.lifetimes import Life
+from ringfence.audit.flow.phases import Caller, is_request
+
+# On an object of another package, such a call keeps its argument for later calls.
+_KEEPS = re.compile(
+    r"set_?(?i:(\w+_)?(auth\w*|token|api_key|credentials?|headers?|user(_id)?|tenant(_id)?))"
+    r"|add_(user|ai)_message|save_context|set_(cookie|session)|sign_in\w*|fetch_token|addFilter"
+)
+# These most likely do.
+_MAY_KEEP = re.compile(r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_lora_weights")
+# These functions of other packages set something for the whole process.
+_PROCESS_SETTER = re.compile(
+    r"chdir|putenv|setlocale|configure|set_(default|global)_\w+|setLog(RecordFactory|gerClass)"
+    r"|redirect_std(out|err)|(manual_|set_)?seed|setdefaulttimeout|install_opener|basicConfig"
+    r"|set_\w+_provider|set_llm_cache|override_settings|load_dotenv|patch"
+)
+_SIGNAL = re.compile(r"(pre|post)_(save|delete|init)|m2m_changed")
+# Proxies, which give each request an object of its own.
+_PROXY = re.compile(
+    r"_*(g|request|response|websocket|\w*session(_state)?|current_\w+|\w*context|\w*ctx\w*|local"
+    r"|flags|storage|query_params|connection|st|streamlit|state|form_dict|serving|c"
+    r"|flask\w*|quart\w*)"
+)
+
+
+def setters(analysis: Analysis) -> Iterator[Write]:
+    """The writes to what another package keeps."""
+    for use in analysis.facts.uses:
+        if isinstance(use, Write) and not use.symbol and _is_a_setting(use):
+            name = ".".join(each for each in use.ref if each not in ITEMS)
+            write = replace(use, ref=use.ref[-1:] if use.ref[-1] in ITEMS else ())
+            if _source(use.root, use.ref[0])[2:] and not use.ref[0][0].isupper():
+                write.method = "guess"  # An object that is imported by name may be a proxy.
+            yield _foreign(write, name)
+    for call in analysis.facts.calls:
+        if call.arguments and not call.targets and call.scope.kind == "function":
+            for root, ref in call.same:
+                if ref and (kept := _call(analysis, call, root, ref)):
+                    yield kept
+
+
+def _is_a_setting(use: Write) -> bool:
+    """Whether it goes, under a fixed name, into a module or an object that was imported."""
+    fixed = use.ref[:-1] if use.method in ("append", "extend") else use.ref
+    return (
+        len(use.ref) > 1
+        and _imported(use.root, use.ref[0])
+        and use.method in ("", "append", "extend")
+        and KEY not in fixed
+        and not any(map(_PROXY.fullmatch, (*_source(use.root, use.ref[0]), *use.ref[:-1])))
+    )
+
+
+def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Write | None:
+    name = call.name
+    whole = _PROCESS_SETTER.fullmatch(name) or ref[-2:] in (("patch", "dict"), ("patch", "object"))
+    whole = whole or (name == "connect" and any(map(_SIGNAL.fullmatch, ref[-2:-1])))
+    keeps = _KEEPS.fullmatch(name) or ref[-2:] == ("cookies", "set")
+    if name in ("get", "post", "request", "build_request", "stream"):
+        return _cookies(analysis, call, root, ref)
+    guess = not keeps and len(call.arguments) == 1 and _MAY_KEEP.fullmatch(name)
+    if not (whole or keeps or guess or name in ("write", "put", "put_nowait")):
+        return None
+    write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)
+    write.inputs = [source for each in call.arguments for source in each.inputs]
+    symbol, rest = analysis.program.resolve(root, ref)
+    if whole and _imported(root, ref[0]) and (not symbol or symbol.kind == "external"):
+        if name == "patch" and "mock" not in (*ref, *_source(root, ref[0])):
+            return None  # It is an HTTP method.
+        shown = "os.getcwd" if name == "chdir" else ".".join(ref)
+        sure = name == "chdir"
+        if name.startswith("redirect"):  # All that the request prints goes there.
+            write.inputs = call.scope.parameters
+        return _foreign(replace(write, ref=(), op="rebind"), shown + "()", sure)
+    types = set(analysis.program.type_names(symbol)) if symbol else set()
+    if name == "write":
+        keeps = not types.isdisjoint({"StringIO", "BytesIO"})
+    elif name.startswith("put"):
+        keeps, write.method = any(each.endswith("Queue") for each in types), "put"
+    elif guess and symbol and symbol.kind == "object" and not analysis.graph.class_in(symbol):
+        keeps, write.method = True, "guess"
+    if keeps and ref[1:] and (rest or not symbol):
+        return replace(write, symbol=symbol, ref=rest if symbol else ref)
+    return None
+
+
+def _cookies(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Write | None:
+    """An HTTP client keeps the cookies of each reply, and sends them for the next caller."""
+    given = {each.key: each.inputs for each in call.arguments}
+    forwards = given.get("method") and any(map(is_request, call.scope.parameters))
+    if inputs := given.get("cookies") or (forwards and given.get("headers")):
+        symbol, rest = analysis.program.resolve(root, ref[:-1])
+        if symbol and not rest and re.search("(?i)(client|session)$", symbol.short):
+            write = Write(root, ("cookies",), "edit", call.line, call.scope, call.awaits, call.lock)
+            return replace(write, symbol=symbol, inputs=inputs, method="guess")
+    return None
+
+
+def remembered(analysis: Analysis, symbol: Symbol) -> Iterator[Finding]:
+    """An object that is made for one conversation or transaction, and is used by all."""
+    if analysis.lifetimes.of_variable(symbol) == Life.LONG and not analysis.graph.class_in(symbol):
+        serving, reads = analysis.phases.serving, analysis.readers.of(symbol, ())
+        if uses := [use for use in reads if serving.get(use.scope, 0) > Caller.UNSEEN]:
+            rule = "shared-instance" if "instance" in symbol.marks else "shared-container"
+            yield finding(rule, "medium", symbol.name, symbol, uses, [], weight=5)
+
+
+def pushed(analysis: Analysis) -> Iterator[Finding]:
+    """Flask gives each request the `g` of an application context that is left open."""
+    for call in analysis.facts.calls:
+        if call.name != "push" or call.scope.module.marks & {"test", "command"}:
+            continue
+        for root, _ in call.same:
+            if isinstance(root, Call) and root.name == "app_context" and not root.escapes:
+                name = f"flask.g in {call.scope.name}"
+                yield finding("shared-container", "medium", name, call, [call], [], weight=4)
+
+
+def _source(root: Symbol | Value, name: str) -> Ref:
+    found = root.members.get(name) if isinstance(root, Symbol) else None
+    return found.refs[0] if found and found.kind == "alias" else ()
+
+
+def _imported(root: Symbol | Value, name: str) -> bool:
+    return _source(root, name)[:1] == ("",)
+
+
+def _foreign(write: Write, name: str, sure: bool = False) -> Write:
+    module = write.scope.module
+    made = Symbol(name, "value", module, write.line, module.file)
+    made.marks.update([] if sure else ["foreign"])
+    write.symbol = module.members.setdefault(name, made)
+    return write
