@@ -191,6 +191,13 @@ async def test_a_slow_watcher_is_not_idle_time(server):
     assert (await ask(server.model(idle_timeout=0.6), emit=emit)).message.content == "ab"
 
 
+async def test_silence_after_a_slow_watcher_still_ends(server):
+    server.play(Raw(fake.sse([chunk({"content": "a"})]), end="hang"))
+    model = server.model(idle_timeout=0.2)
+    with pytest.raises(ModelError, match="went silent"):
+        await asyncio.wait_for(ask(model, emit=lambda *_: asyncio.sleep(0.25)), 20)
+
+
 @pytest.mark.parametrize("kind", [ConnectionResetError, TimeoutError, ValueError])
 async def test_a_watchers_own_error_is_not_the_servers(server, kind):
     async def emit(*_):
