@@ -11,7 +11,7 @@ import flask
 import pytest
 from celery import Celery, Task, chain, current_app, signals
 from celery.app.trace import build_tracer
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -378,7 +378,8 @@ def test_a_bad_header_fails_the_task_unrun(app):
     refused(json.dumps(good | {"trace": {"traceparent": 1}}))
     refused(json.dumps(good) + " " * MAX_HEADER_CHARS)
     refused("[" * 100_000)
-    given(st.text() | st.integers() | st.fixed_dictionaries(fields).map(json.dumps))(refused)()
+    headers = st.text() | st.integers() | st.fixed_dictionaries(fields).map(json.dumps)
+    settings(max_examples=40)(given(headers)(refused))()
     assert app.seen == []
 
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 
 from ringfence import RequestContext
 from ringfence.mcp import McpServer
+from ringfence.mcp.server import clients
 from ringfence.store import open_store
 from tests.mcp import served
 from tests.mcp.hosted import oauth_app
-from tests.mcp.support import names, sessions_only
+from tests.mcp.support import names, sessions_only, until, use
 from tests.mcp.test_hosted import PAGE, Accounts, Gateway, PerOwner, echo, managed, page, token
 
 
@@ -64,3 +66,25 @@ async def test_an_owners_page_is_not_reported_to_everyone(caplog):
         assert await names(manager, RequestContext(owner="ada")) == []
         assert "Pass sign_in=" in manager.failures["p"]
     assert PAGE not in caplog.text
+
+
+async def test_one_owners_blocked_tools_leave_a_thread_for_another(monkeypatch):
+    monkeypatch.setattr(clients, "MAX_THREADS", 4)
+    inside, release = [], threading.Event()
+
+    def hold(ctx: RequestContext):
+        inside.append(ctx.owner)
+        return ctx.owner == "bo" or release.wait(30)
+
+    def call(owner):
+        return use(manager, RequestContext(owner=owner), "mcp__p__hold")
+
+    app = McpServer(hold).http_app(authenticate=served.by_token)
+    async with managed(app, headers=token) as manager:
+        flood = asyncio.gather(*map(call, ["ada"] * 4))
+        try:
+            await until(lambda: len(inside) == 4)
+            assert await asyncio.wait_for(call("bo"), 15) == "true"
+        finally:
+            release.set()
+            await flood
