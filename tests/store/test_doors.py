@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -82,3 +84,52 @@ async def test_a_flood_ends_its_runs_before_it_opens_more(tmp_path, never_stuck,
     assert max(map(len, batches)) <= inner.BESIDE_OTHERS
     ends = [change.release for batch in batches for change in batch]
     assert ends.index(True) < 50
+
+
+async def test_a_newcomer_does_not_pass_one_whose_turn_has_come(never_stuck):
+    door, order = Doors(2, 2).of("ada"), []
+
+    async def enter(name):
+        await door.enter()
+        order.append(name)
+
+    await queued(door, 2)
+    first = asyncio.ensure_future(enter("first"))
+    await asyncio.sleep(0)
+    door.leave(), door.leave()
+    await enter("second")
+    await first
+    assert order == ["first", "second"]
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_door_with_no_line_leaves_nothing_on_the_loop(never_stuck, cancelled):
+    table = Doors(1, 1)
+    _, task = await queued(table.of("ada"), 2)
+    door = table.of("ada")
+    if cancelled:
+        task.cancel()
+    door.leave()
+    await asyncio.wait([task])
+    gone = weakref.ref(door)
+    del door, task, _
+    await asyncio.sleep(0)
+    gc.collect()
+    assert gone() is None
+
+
+async def test_runs_that_end_at_any_point_give_their_places_back(tmp_path, never_stuck):
+    agent = Agent(model=ScriptedModel(["Hello."]), name="chat")
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        runs, books = DurableRuns(store, [agent]), journals(store)
+        places = books.arrivals("ada"), books._doors.of("ada"), store._calls._doors.of("ada")
+        books._doors.of("bob"), books._doors.of("ada")  # Narrow, so that most have to wait.
+        ctx, tasks = RequestContext(owner="ada"), []
+        for n in range(40):  # Two to a conversation, so that some are refused.
+            run = agent.run("Hi", ctx=ctx, conversation=Conversation(store, f"c{n // 2}"))
+            tasks += map(asyncio.ensure_future, (run, runs.start(ctx, agent, "Hi")))
+        for task in tasks[::3]:
+            await asyncio.sleep(0)
+            task.cancel()
+        await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 20)
+        assert [door._inside for door in places] == [0, 0, 0]

@@ -6,7 +6,7 @@ resume all of it in one long pass, and each step of another owner would wait for
 
 from __future__ import annotations
 
-from asyncio import CancelledError, Future, get_running_loop
+from asyncio import CancelledError, Future, TimerHandle, get_running_loop
 from collections import deque
 from contextvars import Context
 from math import inf
@@ -46,34 +46,41 @@ class Door:
     def __init__(self, doors: Doors) -> None:
         self._doors = doors
         self._inside = 0
+        self._waiting = 0  # Also those who have a place and have not woken, so that none is passed.
         self._line = deque[Future[None]]()
-        self._moved = self._watched = False
+        self._moved = False
+        self._timer: TimerHandle
 
     async def enter(self) -> None:
-        if self._inside < self._doors.width() and not self._line:
-            self._inside += 1
-            return
+        if not self._waiting:
+            if self._inside < self._doors.width():
+                self._inside += 1
+                return
+            self._watch()
         self._line.append(turn := get_running_loop().create_future())
-        self._watch()
+        self._waiting += 1
         try:
             await turn
         except CancelledError:
             if not turn.cancelled():  # Its turn had just come.
-                self.leave()
+                self._inside -= 1
             raise
+        finally:
+            self._waiting -= 1
+            self._let_in(self._doors.width())
+            if not self._waiting:
+                self._timer.cancel()
 
     def leave(self) -> None:
         self._inside, self._moved = self._inside - 1, True
         self._let_in(self._doors.width())
 
     def _watch(self) -> None:
-        if self._line and not self._watched:
-            self._moved, self._watched = False, True
-            get_running_loop().call_later(STUCK_SECONDS, self._look, context=Context())
+        self._moved = False
+        self._timer = get_running_loop().call_later(STUCK_SECONDS, self._look, context=Context())
 
     def _look(self) -> None:
         # In an outage each must meet the store's own time limit, not the sum of those before it.
-        self._watched = False
         self._let_in(self._doors.width() if self._moved else inf)
         self._watch()
 
