@@ -24,13 +24,13 @@ class Doors:
         self._wide, self._narrow = wide, narrow
         self._open = WeakValueDictionary[object, Door]()
         # With no lock: a race only moves the moment at which the doors narrow.
-        self._latest: str | None = None
+        self._latest = 0  # ringfence: ignore[shared-instance] a hash, to see that owners met
         self._shared_until = 0.0
 
     def of(self, owner: str | None, name: str = "") -> Door:
-        if owner != self._latest:
+        if (mark := hash(owner) if owner else 0) != self._latest:
             self._shared_until = monotonic() + SHARED_SECONDS if self._latest else 0.0
-            self._latest = owner
+            self._latest = mark
         key = get_running_loop(), owner, name  # So each has one thread, and needs no lock.
         if (door := self._open.get(key)) is None:
             door = self._open[key] = Door(self)
