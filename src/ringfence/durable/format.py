@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import astuple, dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ringfence._messages import Kind, Message
 from ringfence._messages.saved import dump_message, load_message
@@ -23,6 +23,7 @@ from ringfence.agent.state import (
     Entry,
     Replied,
     Started,
+    StopReason,
 )
 from ringfence.context import Usage
 from ringfence.errors import StoreError
@@ -30,6 +31,7 @@ from ringfence.errors import StoreError
 VERSION = 1
 KIND = "run"
 Path: TypeAlias = tuple[int, ...]
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
 class Unreadable(StoreError):
@@ -125,7 +127,7 @@ def dump(entry: Stored, path: Path = (), prompt: Message | None = None) -> str:
             fields = "reserved", earlier
         case Note(data):
             fields = "note", data
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=str)
+    return _encode(fields)
 
 
 def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:
@@ -149,8 +151,9 @@ def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:
                 f"The run has format {version}, and this release reads format {VERSION}. "
                 "Upgrade ringfence."
             )
-        case ["end", reason, problem, cut, spoiled, final]:
-            return Closed(Ended(reason, problem and Problem(*problem), cut, spoiled), final), ()
+        case ["end", str(reason), problem, str(cut), spoiled, str() | None as final]:
+            ended = Ended(cast("StopReason", reason), problem and Problem(*problem), cut, spoiled)
+            return Closed(ended, final), ()
         case ["slot", path, index]:
             return CallReserved(index), tuple(path)
         case ["correction", path, message]:

@@ -45,7 +45,7 @@ class Story:
         for text in entries:
             try:
                 self.add(*stored.load(text, self.opened.prompt if self.length else None))
-            except (ValueError, TypeError, LookupError, AttributeError) as error:
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
                 raise self._damaged(f"Entry {self.length + 1}") from error
         if not head.data:
             raise self._damaged("The head")
