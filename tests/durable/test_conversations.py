@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from ringfence import Conversation, RequestContext, ToolCall
+from ringfence import Agent, Conversation, Hook, Message, RequestContext, ToolCall
 from ringfence.agent.conversations import value
 from ringfence.durable import DurableRuns
 from ringfence.errors import ConflictError, LimitError, ModelError
@@ -134,3 +134,30 @@ async def test_a_conversation_that_an_old_worker_took_after_its_term_is_left_alo
     run = await runs.resume(ada(), (await runs.start(ada(), agent, "go", conversation="c")).id)
     assert (run.result.output, prompts(store)) == ("ok", [])
     assert "lost its conversation" in caplog.text
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+async def test_a_run_that_is_cancelled_before_its_first_reply_keeps_its_prompt(store, hooked):
+    asked = asyncio.Event()
+
+    class Silent:
+        async def respond(self, request):
+            asked.set()
+            await asyncio.Event().wait()
+
+    class Censor(Hook):
+        async def on_run(self, ctx, agent, prompt, proceed):
+            return await proceed(Message("user", "***"))
+
+    agent = Agent(model=Silent(), hooks=[Censor()] * hooked)
+    async with DurableRuns(store, [agent]) as runs:
+        run = await runs.start(ada(), agent, "go", conversation="c")
+        await asked.wait()
+        result = (await runs.cancel(ada(), run.id)).result
+    assert [m.content for m in result.messages] == prompts(store) == ["***" if hooked else "go"]
+
+
+async def test_the_prompt_of_a_request_that_cannot_be_made_is_not_kept():
+    runs = DurableRuns(store := open_store("memory:"), [ECHO], context=lambda snapshot: 1 / 0)
+    run = await runs.resume(ada(), (await runs.start(ada(), ECHO, "go", conversation="c")).id)
+    assert (run.result.stop_reason, prompts(store)) == ("error", [])

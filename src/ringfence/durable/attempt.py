@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from ringfence._messages import copy_nested
 from ringfence._runtime.loops import call_in
 from ringfence.agent import Agent, RunResult
 from ringfence.agent.conversations.lock import PATIENCE_SECONDS
@@ -75,6 +75,10 @@ class Attempt:
             change.writes = self._keep_chat(self._books.running_term(story))
         story.add(ATTEMPT)
         change.entries = [*change.entries, dump(ATTEMPT)]
+        if not (story.state.history or spec(self._agent).on_run):
+            # With no hook to change the prompt, the start needs no commit of its own.
+            story.add(started := Started(story.opened.prompt))
+            change.entries = [*change.entries, dump(started, (), started.prompt)]
         change.lease, change.take, change.state, change.due_in = self._lease, True, "running", 0
         change.data = {name: value for name, value in story.data.items() if name != "sent"}
         await self._books.commit(story, change, *more)
@@ -108,9 +112,7 @@ class Attempt:
     def write(self, entry: Stored, path: Path = ()) -> None:
         if not self._over:
             self._unsaved.append(dump(entry, path, self.story.opened.prompt))
-            # The prompt is stored already, so with no hook to change it the start can wait.
-            if path or self._scope.hooked or not isinstance(entry, Started):
-                self._writer.touch()
+            self._writer.touch()
 
     async def saved(self) -> None:
         await self._writer.saved()
@@ -150,11 +152,13 @@ class Attempt:
             return None
         log.error("The run %r failed", self.story.key.id, exc_info=fault)
         cut = self.story.state.ended.cut if self.story.state.ended else shown
-        return Closed(Ended("error", problem_of(fault), cut), None)
+        # A conversation does not keep the prompt of a request that `context=` turned down.
+        spoiled = self._loop is None and not self.story.state.turns
+        return Closed(Ended("error", problem_of(fault), cut, spoiled), None)
 
     async def _play(self, audience: Batches) -> RunResult[Any]:
         story, agent = self.story, self._agent
-        request = inner.claim(self._context(deepcopy(story.data["request"])), story.key.owner)
+        request = inner.claim(self._context(copy_nested(story.data["request"])), story.key.owner)
         async with request:
             if story.data["request"].get("quota") and inner.quota(request) is None:
                 raise UsageError("The request had a quota. In context=, pass it again as quota=.")
@@ -162,7 +166,7 @@ class Attempt:
                 story.follow(self._chat.value.messages[: story.earlier])
                 if request.model is None and spec(agent).choose_model is None:
                     self._chat.value.warn_of_lost_model()
-            self._before = deepcopy(story.data.get("scopes", {}))
+            self._before = copy_nested(story.data.get("scopes", {}))
             self._scope = scope = Scope(self, story.state, story.opened.salt, self._before)
             scope.conversation = story.opened.conversation
             self._loop = loop = Loop(agent, spec(agent), request, scope)

@@ -132,8 +132,7 @@ class Row(NamedTuple):
         return Head(key, *self[1:5], data, self.expires > now, self.due <= now)
 
 
-def compact(data: dict[str, Any]) -> str:
-    return json.dumps(data, separators=(",", ":"))
+compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def changed(row: Row | None, change: Change, now: float, number: Callable[[], int]) -> Row | None:
