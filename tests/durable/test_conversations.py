@@ -6,7 +6,7 @@ import pytest
 from ringfence import Agent, Conversation, Hook, Message, RequestContext, ToolCall
 from ringfence.agent.conversations import value
 from ringfence.durable import DurableRuns
-from ringfence.errors import ConflictError, LimitError, ModelError
+from ringfence.errors import ConflictError, LimitError, ModelError, StoreError
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Key, journals
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
@@ -161,3 +161,33 @@ async def test_the_prompt_of_a_request_that_cannot_be_made_is_not_kept():
     runs = DurableRuns(store := open_store("memory:"), [ECHO], context=lambda snapshot: 1 / 0)
     run = await runs.resume(ada(), (await runs.start(ada(), ECHO, "go", conversation="c")).id)
     assert (run.result.stop_reason, prompts(store)) == ("error", [])
+
+
+@pytest.mark.parametrize("harm", [{"entries": ["[]"]}, {"data": {}}])
+async def test_cancelling_a_damaged_run_frees_its_conversation(store, harm):
+    agent = refunder([])
+    runs = DurableRuns(store, [agent, echo := ECHO.replace(name="echo")])
+    await echo.run("before", ctx=ada(document="a.md"), conversation=Conversation(store, "c"))
+    for id in ("holder", "in line"):
+        await runs.start(ada(), agent, id, id=id, conversation="c")
+        await runs.resume(ada(), id)
+        await journals(store).commit(Change(key=Key("ada", "run", id), **harm))
+    await runs.start(ada(), echo, "after", id="after", conversation="c")
+    for id in ("in line", "holder"):
+        assert (await runs.resume(ada(), "after")).status == "queued"
+        run = await runs.cancel(ada(), id)
+        assert (run.prompt, run.status, run.result.stop_reason) == (id, "ended", "cancelled")
+    result = (await runs.resume(ada(), "after")).result
+    assert (result.output, result.document) == ("before|after", "a.md")
+
+
+async def test_a_run_with_no_entry_to_read_is_cancelled_unless_it_is_a_newer_releases():
+    runs = DurableRuns(store := open_store("memory:"), [ECHO])
+    for id, entry, lane in (("old", "{", "1:agent"), ("new", '["open",2]', "2:agent")):
+        key = Key("ada", "run", id)
+        await journals(store).commit(Change(key=key, entries=[entry], state="queued", lane=lane))
+    assert (await runs.cancel(ada(), "old")).status == "ended"
+    with pytest.raises(StoreError, match="damaged"):
+        await runs.cancel(ada(), "old")
+    with pytest.raises(StoreError, match="Upgrade"):
+        await runs.cancel(ada(), "new")

@@ -9,9 +9,11 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
+from ringfence._messages import Message
 from ringfence.agent.conversations.records import HEAD, LEASED, Stored
-from ringfence.agent.state import Decided, Ended
-from ringfence.durable.format import KIND, Closed, Note, Reserved, dump, lane
+from ringfence.agent.events import Narrator
+from ringfence.agent.state import Decided, Ended, State
+from ringfence.durable.format import KIND, Closed, Note, Opened, Reserved, Unreadable, dump, lane
 from ringfence.durable.story import Story
 from ringfence.durable.watchers import Watchers
 from ringfence.errors import ConflictError, LimitError, NotFoundError, StoreError
@@ -22,6 +24,7 @@ from ringfence.store.waits import may_pass
 log = logging.getLogger("ringfence")
 # The least for which a running run's conversation is closed to workers of the first release.
 OLD_LEASE_SECONDS = 300.0
+KEEP_SECONDS = 7 * 86400
 
 
 class Books:
@@ -102,6 +105,33 @@ class Books:
         change = self.closing(story, chat, data | {"usage": story.data.get("usage")})
         change.force, change.at, change.entries = True, at, [dump(closed)]
         await self.commit(story, change)
+
+    async def cancel(self, key: Key) -> Story:
+        while True:
+            try:
+                story = await self.read(Story(key))
+            except Unreadable as error:
+                story = await self._remains(key, error)
+            with suppress(ConflictError):  # The run moved on as it was read.
+                if story.closed is None:
+                    await self.end(story, Ended("cancelled"))
+                return story
+
+    async def _remains(self, key: Key, error: Unreadable) -> Story:
+        """Enough of a damaged run to end it. Its conversation gets none of its turns."""
+        head, entries = await self.journals.read(key)
+        if head is None or not head.lane.startswith(lane("")):  # It has ended, or is not ours.
+            raise error
+        story, agent = Story(key), head.lane.removeprefix(lane(""))
+        story.opened = Opened(agent, "", KEEP_SECONDS, head.queue or None, Message("user"))
+        with suppress(Unreadable):
+            story.read(head, entries)
+        story.state, story.narrator = State(), Narrator()
+        story.length, story.closed = head.length, None
+        chat = await self.conversation(story) if story.opened.conversation else Stored("")
+        story.earlier = 0 if chat.holder == key.id else None
+        story.data = {"request": {"document": chat.value.document, "model": chat.value.model}}
+        return story
 
     async def decide(self, story: Story, decisions: Sequence[Decided | Note]) -> None:
         change = Change(key=story.key, at=story.length, entries=list(map(dump, decisions)))

@@ -16,11 +16,11 @@ from ringfence._runtime.substitute import run_context
 from ringfence.agent import Agent
 from ringfence.agent.agent import Prompt, as_message
 from ringfence.agent.events import SomeEvent
-from ringfence.agent.state import Decided, Ended
+from ringfence.agent.state import Decided
 from ringfence.context import RequestContext, inner
 from ringfence.durable.arguments import by_name, checked_name, key_of, owner_of
 from ringfence.durable.attempt import MakeContext
-from ringfence.durable.books import Books
+from ringfence.durable.books import KEEP_SECONDS, Books
 from ringfence.durable.crew import Crew, Slot
 from ringfence.durable.engine import Engine, Outbox
 from ringfence.durable.format import KIND, Opened
@@ -64,7 +64,7 @@ class DurableRuns(Shared):
         agents: Iterable[Agent[Any]],
         *,
         lease: float = 10.0,
-        keep: float = 7 * 86400,
+        keep: float = KEEP_SECONDS,
         context: MakeContext | None = None,
         engine: Engine | None = None,
         max_runs: int = 256,
@@ -218,12 +218,7 @@ class DurableRuns(Shared):
 
     async def cancel(self, ctx: RequestContext, id: str) -> DurableRun:
         """End the run now, wherever it is. One that has ended stays as it is."""
-        key = key_of(ctx, id)
-        while (story := await self._books.read(Story(key))).closed is None:
-            with suppress(ConflictError):  # The run moved on as it was read.
-                await self._books.end(story, Ended("cancelled"))
-                break
-        return await self._reader.status(story)
+        return await self._reader.status(await self._books.cancel(key_of(ctx, id)))
 
     async def resume(self, ctx: RequestContext, id: str) -> DurableRun:
         """Work on the run here, as far as it goes. If another worker has it, it is left alone."""
