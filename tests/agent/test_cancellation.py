@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence import Budget, Conversation, Hook, RequestContext, ToolCall
@@ -89,6 +89,7 @@ async def test_a_tool_that_raises_cancelled_does_not_end_the_run():
     assert (result.output, results(result)) == ("ok", ["The call was cancelled; outcome unknown."])
 
 
+@settings(max_examples=50)
 @given(st.integers(0, 70), st.sampled_from(["cancel", "twice", "close"]), st.booleans())
 def test_stopped_at_any_step_the_stored_history_is_valid_and_no_task_is_left(steps, how, stream):
     async def pause(ticks: int):

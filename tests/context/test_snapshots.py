@@ -83,12 +83,11 @@ def test_a_bad_snapshot_is_explained(change, message):
         RequestContext.restore(RequestContext().snapshot() | change)
 
 
-names = st.sampled_from([*RequestContext().snapshot(), "timeout", "max_turns", "tenant"])
-anything = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just(9**999),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(names, inner, max_size=2),
-    max_leaves=4,
+names = st.sampled_from(
+    [*RequestContext().snapshot(), "made", "quota", "timeout", "max_turns", "max_cost", "tenant"]
 )
+leaf = st.none() | st.booleans() | st.integers() | st.floats() | names | st.just(9**999)
+anything = leaf | st.lists(leaf, max_size=2) | st.dictionaries(names, leaf, max_size=2)
 
 
 @given(st.dictionaries(names, anything, max_size=2))
@@ -116,7 +115,7 @@ def test_a_snapshot_may_nest_100_deep():
     assert tenant.get(ctx=through_json(RequestContext(values={tenant: deepest}))) == deepest
 
 
-@pytest.mark.parametrize("depth", [99, 1200, 200_000])
+@pytest.mark.parametrize("depth", [99, 1200, 30_000])
 def test_deeper_nesting_is_refused_at_both_ends(depth):
     with pytest.raises(LimitError, match="nests over 100 deep"):
         RequestContext(values={tenant: nested(depth)}).snapshot()

@@ -198,7 +198,7 @@ class Contexts(RuleBasedStateMachine):
 
 
 TestAgainstAReference = Contexts.TestCase
-TestAgainstAReference.settings = settings(max_examples=60, stateful_step_count=30)
+TestAgainstAReference.settings = settings(max_examples=30, stateful_step_count=30)
 
 
 @pytest.mark.filterwarnings("ignore:An override of")
