@@ -86,16 +86,20 @@ def test_rq_and_its_timeout(redis_url):
     import redis
     import rq
 
-    with redis.Redis.from_url(redis_url) as client:
+    with redis.Redis.from_url(redis_url, socket_timeout=90) as client:
         queue = rq.Queue(uuid.uuid4().hex, connection=client)
         sent = send(recipe("RQ")[-1], queue=queue)
         slow = queue.enqueue(spin, RequestContext().snapshot(), job_timeout=1, failure_ttl=60)
         # Imported first, or on a slow machine the timeout would land in the import.
         main = "import tests.integrations.scheduled, rq.cli; rq.cli.main()"
         worker = [sys.executable, "-c", main, "worker", "--burst", "-u", redis_url, queue.name]
-        subprocess.run(worker, cwd=ROOT, check=True, timeout=60)
+        with subprocess.Popen(worker, cwd=ROOT) as process:
+            try:
+                last = slow.latest_result(timeout=60)
+            finally:
+                process.kill()  # Its own exit can wait a minute for its pubsub thread.
         assert [each.return_value() for each in sent] == EXPECTED
-        assert "JobTimeoutException: " in slow.latest_result().exc_string
+        assert "JobTimeoutException: " in last.exc_string
         queue.delete()
 
 

@@ -1,7 +1,6 @@
 """What the model is shown when an agent has a memory."""
 
 import asyncio
-import json
 import re
 import threading
 
