@@ -55,6 +55,11 @@ def test_export_has_all_of_one_owner_and_erase_removes_it(store):
             use("")
 
 
+def test_a_damaged_entry_is_exported_as_its_text(store):
+    journals(store).commit_sync(Change(key=KEY, entries=["1", '["cut']))
+    assert store.export("ada")["journals"][0]["entries"] == [1, '["cut']
+
+
 def test_work_from_before_cannot_write_and_new_work_can(store):
     log, lost = journals(store), threading.Event()
     lease, old, other = log.lease(KEY, 300, lost.set), RequestContext(owner="ada"), RequestContext()

@@ -51,8 +51,16 @@ def exported(
             if kind != CREDENTIALS
         ],
         "journals": [
-            {"kind": kind, "id": name, "state": state, "data": json.loads(data)}
-            | {"entries": [json.loads(entry) for entry in entries]}
+            {"kind": kind, "id": name, "state": state, "data": _parsed(data)}
+            | {"entries": [_parsed(entry) for entry in entries]}
             for kind, name, state, data, entries in journals
         ],
     }
+
+
+def _parsed(text: str) -> Any:
+    """What is damaged goes as its text: it is still the owner's, as is all the rest."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
