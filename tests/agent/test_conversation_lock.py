@@ -197,3 +197,6 @@ async def test_list_pages_one_owners_conversations(any_store):
     assert Conversation.list(RequestContext(owner="eve"), any_store) == []
     with pytest.raises(UsageError, match="open_store"):
         Conversation.list(ada(), "memory:")
+    for read in (Conversation.list, lambda *args: Conversation.load(*args, "a")):
+        with pytest.raises(UsageError, match="RequestContext first"):
+            read("ada", any_store)

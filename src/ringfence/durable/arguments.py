@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ringfence.agent import Agent
+from ringfence.agent.conversations.records import owner_of
 from ringfence.context import RequestContext
 from ringfence.durable.books import missing
 from ringfence.durable.format import KIND
@@ -22,12 +23,6 @@ def by_name(agents: Iterable[Agent[Any]]) -> MappingProxyType[str, Agent[Any]]:
         if named.setdefault(checked_name("An agent's name", agent.name), agent) is not agent:
             raise UsageError(f"Two agents are named {agent.name}. Give each its own Agent(name=).")
     return MappingProxyType(named)
-
-
-def owner_of(ctx: RequestContext) -> str:
-    if not isinstance(ctx, RequestContext):
-        raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext first.")
-    return ctx.require_owner()
 
 
 def key_of(ctx: RequestContext, id: str) -> Key:

@@ -16,7 +16,7 @@ from ringfence._messages.saved import check_history, damaged, dump_message, fiel
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.loops import running_loop
 from ringfence.agent.conversations.lock import LATE_SECONDS, LEASE_SECONDS, Kept
-from ringfence.agent.conversations.records import HEAD, Stored, busy
+from ringfence.agent.conversations.records import HEAD, Stored, busy, owner_of
 from ringfence.agent.conversations.value import Carried, check_size, from_header
 from ringfence.context import RequestContext
 from ringfence.errors import ConflictError, NotFoundError, UsageError
@@ -78,9 +78,9 @@ class Conversation:
     @classmethod
     def load(cls, ctx: RequestContext, store: Store, id: str) -> Self:
         """Read a stored conversation, to show it. A run needs only `Conversation(store, id)`."""
-        conversation = cls(store, id)
+        owner, conversation = owner_of(ctx), cls(store, id)
         kept = conversation._kept
-        kept.owners = (owner := ctx.require_owner(),)
+        kept.owners = (owner,)
         kept.know(kept.stored.read(store, owner))
         if not kept.stored.version:
             raise NotFoundError(f"There is no conversation {id!r}. Check the id and the owner.")
@@ -94,7 +94,7 @@ class Conversation:
 
         Pass the last id as `after` for the next page.
         """
-        owner, found = ctx.require_owner(), []
+        owner, found = owner_of(ctx), []
         if not isinstance(store, Store):
             raise UsageError("Conversation.list takes a Store. Pass open_store(url), not the URL.")
         for head in store.list(owner, HEAD, after=after, limit=limit):
