@@ -36,7 +36,7 @@ class Heartbeat:
             if lease and lease.token == token:
                 self._hold(lease, sent, taken=present is not lease)
         if present and present.token != token:
-            _lose(present)
+            self._lose(present)
 
     def _hold(self, lease: Lease, sent: float, *, taken: bool) -> None:
         if lease.dropped or lease.lost:
@@ -113,12 +113,13 @@ class Heartbeat:
                 del self._held[lease.key]
             if lease.lost and not (lease.dropped or self.closing):
                 log.warning("Could not renew the lease of the %s %r in time", *lease.key[1:])
-            _lose(lease)
+            self._lose(lease)
 
-
-def _lose(lease: Lease) -> None:
-    if not lease.dropped:
-        lease.until, lease.dropped = -inf, True
+    def _lose(self, lease: Lease) -> None:
+        with self._wake:  # Or a renewal that has just come back could revive it.
+            if lease.dropped:
+                return
+            lease.until, lease.dropped = -inf, True
         _tell(lease.on_lost)
 
 

@@ -36,10 +36,10 @@ class InMemory(Backend):
                 rows.put(change.key, row, change.entries)
 
     def renew(self, leases: Sequence[Lease], *, extend: bool) -> dict[int, float]:
-        left, heads = {}, self._rows.heads
+        left = {}
         with self._store._lock:
             self._store._check_open()
-            now = monotonic()
+            now, heads = monotonic(), self._rows.heads
             for lease in leases:
                 if (row := heads.get(lease.key)) and row.token == lease.token:
                     heads[lease.key] = row = row._replace(expires=now + row.term) if extend else row
