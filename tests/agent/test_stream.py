@@ -153,3 +153,22 @@ async def test_a_cancellation_inside_a_tool_does_not_cost_its_event():
     agent = scripted([ToolCall("grouped"), ToolCall("odd")], "ok", tools=[grouped, odd])
     answered = [e.call.name async for e in agent.stream("go") if e.type == "tool_result"]
     assert sorted(answered) == ["grouped", "odd"]
+
+
+@pytest.mark.parametrize("ticks", [0, 2])
+async def test_an_error_that_a_dropped_stream_never_gave_is_left_for_asyncio_to_report(ticks):
+    class Broken:
+        async def respond(self, request):
+            await request.emit("text", "Hel")
+            raise LookupError
+
+    reported = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, what: reported.append(what))
+    stream = Agent(model=Broken()).stream("go")
+    await anext(stream)
+    for _ in range(ticks):  # Before and after the task's callbacks.
+        await asyncio.sleep(0)
+    del stream
+    await settle()
+    gc.collect()
+    assert [type(what["exception"]) for what in reported] == [LookupError]

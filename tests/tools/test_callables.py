@@ -211,6 +211,8 @@ async def test_any_awaitable_that_a_tool_returns_is_awaited(start, options):
         return start()
 
     assert await tool(begin, **options).invoke(RequestContext()) == 4
+    begun = start()  # Here, since a sync tool's thread has no event loop.
+    assert await tool(lambda: begun, name="sync", **options).invoke(RequestContext()) == 4
 
 
 async def test_a_value_that_gives_itself_when_awaited_is_the_result():

@@ -3,6 +3,7 @@ import functools
 import json
 import math
 import sys
+from collections import defaultdict
 from types import MappingProxyType
 from typing import Annotated
 
@@ -167,3 +168,15 @@ async def test_a_default_that_json_cannot_hold_stays_out_of_the_schema():
 def test_a_deferred_annotation_may_name_what_only_type_checkers_import():
     exec("def read(ctx: RequestContext, page: int) -> Unimported: ...", module := {})
     assert list(tool(module["read"]).parameters["properties"]) == ["page"]
+
+
+@pytest.mark.parametrize("behind", [{"seen": []}, defaultdict(list), defaultdict(list, other=[])])
+async def test_a_view_as_a_default_carries_nothing_to_the_next_call(behind):
+    view = MappingProxyType(behind)
+
+    @tool
+    async def note(text: str, notes: dict = view):
+        notes["seen"].append(text)
+        return notes["seen"]
+
+    assert [await note.invoke(RequestContext(), {"text": text}) for text in "ab"] == [["a"], ["b"]]

@@ -64,11 +64,22 @@ def copier(value: T) -> Callable[[], T] | None:
 
 def _copied(value: T, views: list[MappingProxyType[Any, Any]]) -> T:
     # `deepcopy` refuses a view, so it is told beforehand what each one's copy is.
-    behind: list[dict[Any, Any]] = [{} for _ in views]
+    behind = list(map(_empty_like, views))
     memo = dict(zip(map(id, views), map(MappingProxyType, behind), strict=True))
     for view, own in zip(views, behind, strict=True):
         own.update(deepcopy(dict(view), memo))
     return deepcopy(value, memo)
+
+
+def _empty_like(view: MappingProxyType[Any, Any]) -> Any:
+    own = copy(gc.get_referents(view)[0]) if _fills_itself(view) else {}
+    own.clear()
+    return own
+
+
+def _fills_itself(view: MappingProxyType[Any, Any]) -> bool:
+    """Whether a mere read can change it, as one of a `defaultdict` does."""
+    return hasattr(gc.get_referents(view)[0], "__missing__")
 
 
 def _walk(value: object) -> Iterator[tuple[object, list[object]]]:
@@ -108,11 +119,11 @@ def _can_change(item: object, holds_any: bool) -> bool:
         return True
     if any(map(_is_array, type(item).__mro__)):
         return True
+    if type(item) is MappingProxyType:
+        return _fills_itself(item)
     frozen = getattr(getattr(item, "__dataclass_params__", None), "frozen", False)
     # An object that holds nothing is a sentinel, whose identity is its whole meaning.
-    return holds_any and not (
-        frozen or isinstance(item, tuple | frozenset | slice | MappingProxyType)
-    )
+    return holds_any and not (frozen or isinstance(item, tuple | frozenset | slice))
 
 
 def fresh(error: E) -> E:
