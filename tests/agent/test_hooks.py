@@ -171,6 +171,18 @@ async def test_a_hook_can_try_the_whole_run_again():
     assert len((await agent.run("go", conversation=Conversation())).messages) == 4
 
 
+async def test_a_schema_that_a_hook_changes_is_not_seen_in_another_owners_request():
+    class Narrow(Hook):
+        async def on_model(self, ctx, request, proceed):
+            del add.parameters["properties"]["b"]
+            with RequestContext(owner="bo"):
+                assert list(add.parameters["properties"]) == ["a", "b"]
+            return await proceed(request)
+
+    with RequestContext(owner="ada"):
+        assert (await scripted("ok", hooks=[Narrow()]).run("go")).output == "ok"
+
+
 async def test_a_filter_and_a_hook_get_the_tool_itself_and_change_only_this_turns_schema():
     kept, dropped, hidden = (tool(add.fn, name=name) for name in ("kept", "dropped", "hidden"))
 

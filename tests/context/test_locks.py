@@ -5,7 +5,8 @@ from contextvars import Context
 import pytest
 
 from ringfence import PromptCache, RequestContext, active_document
-from ringfence.context import inner
+from ringfence.context import CallRecord, inner
+from ringfence.context.budget import MAX_CALL_RECORDS
 from ringfence.context.builds import Build
 from ringfence.context.keys import Key
 from ringfence.tools.queue import Ticket, TurnQueue
@@ -26,6 +27,7 @@ def step(coroutine):
         lambda ctx: ctx._adopt(RequestContext()),
         lambda ctx: ctx._close_if_bare(),
         lambda ctx: inner.claim(ctx, None),
+        lambda ctx: ctx._write_lock,
     ],
 )
 def test_opening_and_closing(use):
@@ -56,6 +58,8 @@ def test_overriding_and_taking_a_snapshot():
         lambda ctx: ctx.usage,
         lambda ctx: ctx.remaining,
         lambda ctx: ctx._meter.charge(1, 1, 0, None),
+        lambda ctx: ctx._meter.return_turn(),
+        lambda ctx: [ctx._meter.record(CallRecord("t", "ok")) for _ in range(MAX_CALL_RECORDS + 1)],
         lambda ctx: TurnQueue.of(ctx, "tool"),
     ],
 )

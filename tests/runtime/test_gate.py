@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 from ringfence._runtime.gate import FairGate
 from ringfence._runtime.loops import run_blocking
@@ -70,3 +71,15 @@ def test_each_step_takes_the_lock():
     assert waits_for(gate._lock, lambda: asyncio.run(gate.enter("ada")))
     assert waits_for(gate._lock, lambda: gate.leave(None))
     assert waits_for(gate._lock, lambda: setattr(gate, "capacity", 1))
+
+
+async def test_giving_up_a_place_takes_the_lock():
+    gate = FairGate(0)
+    gate.leave = lambda _: None  # It takes the lock too.
+    (entering := gate.enter("ada")).send(None)
+
+    def give_up():
+        with suppress(asyncio.CancelledError):
+            entering.throw(asyncio.CancelledError)
+
+    assert (waits_for(gate._lock, give_up), gate.waiting) == (True, 0)

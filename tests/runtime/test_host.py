@@ -1,12 +1,13 @@
 import asyncio
 import threading
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 import pytest
 
 from ringfence._runtime.host import LoopHost
 from ringfence.errors import LimitError, UsageError
-from tests.context.kit import in_fork
+from tests.context.kit import in_fork, waits_for
 
 who = ContextVar("who", default=None)
 
@@ -67,3 +68,14 @@ def test_nothing_left_to_start_it_with(monkeypatch, part):
     monkeypatch.setattr(*part, refuse)
     with pytest.raises(LimitError, match="No thread or file"):
         LoopHost("t").submit(look)
+
+
+def test_each_step_takes_the_lock():
+    host = LoopHost("t")
+    lock = host._locks.get()
+    assert waits_for(lock, lambda: host.submit(look))
+    shift = SimpleNamespace(jobs=2)
+    assert waits_for(lock, lambda: host._ended(shift))
+    assert waits_for(lock, lambda: host._end_if_idle(shift))
+    assert waits_for(lock, lambda: host.close(wait=False))
+    host.close()

@@ -4,10 +4,11 @@ import sys
 import threading
 from concurrent.futures import wait
 from contextvars import ContextVar
+from queue import SimpleQueue
 
 import pytest
 
-from ringfence._runtime.pool import FairPool
+from ringfence._runtime.pool import FairPool, _Job
 from ringfence.errors import LimitError
 from tests.context.kit import in_fork, waits_for
 
@@ -106,6 +107,20 @@ def test_exit_waits_for_work_but_not_for_idle_threads():
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"done\n"
 
 
-def test_submitting_takes_the_lock():
+def test_each_of_a_callers_steps_takes_the_lock():
     pool = FairPool(1, "t")
-    assert waits_for(pool._crews.get()._lock, lambda: pool.submit("ada", int))
+    lock = pool._crews.get()._lock
+    assert waits_for(lock, lambda: pool.submit("ada", int))
+    assert waits_for(lock, lambda: pool.withdraw(_Job("ada", int)))
+    assert waits_for(lock, lambda: pool.shutdown(wait=False))
+
+
+def test_each_of_a_threads_steps_takes_the_lock():
+    crew, inbox = FairPool(1, "t", idle=0)._crews.get(), SimpleQueue()
+    crew._busy, crew._running = 1, {"ada": 1}
+    inbox.put(_Job("ada", int))
+    assert waits_for(crew._lock, lambda: crew._serve_one(inbox))  # It ends a job.
+    assert waits_for(crew._lock, lambda: crew._serve_one(inbox))  # It finds no other.
+    crew._threads.add(None)
+    inbox.put(None)
+    assert waits_for(crew._lock, lambda: crew._serve(inbox))  # It leaves the crew.

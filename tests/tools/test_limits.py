@@ -325,7 +325,8 @@ async def test_a_flood_of_blocked_threads_leaves_room_for_others(owners, monkeyp
         return n < 0 or release.wait(30)
 
     flooder, quiet = (RequestContext(owner=owner) for owner in owners)
-    flood = [asyncio.create_task(work.invoke(flooder.child(), {"n": n})) for n in range(20)]
+    another = flooder.fork if flooder.owner else flooder.child  # An owner's requests count as one.
+    flood = [asyncio.create_task(work.invoke(another(), {"n": n})) for n in range(20)]
     await asyncio.sleep(0)
     assert await asyncio.wait_for(work.invoke(quiet, {"n": -1}), 20)
     flood[-1].cancel()
