@@ -38,7 +38,7 @@ class Loop(Asking):
     _tools: Mapping[str, Tool] | None  # Those that the model was last offered.
 
     def play(self, prompt: Message) -> Coroutine[Any, Any, RunResult[Any]]:
-        """Carry out the run in its own context, which the outermost of these two opens."""
+        """Carry out the run. Its context opens once: around the `on_run` hooks, if any."""
         self.chosen = self.unpaid = self._output = None
         self.retries = 0
         return self._through_hooks(prompt) if self.spec.on_run else self._converse(prompt)
@@ -54,18 +54,20 @@ class Loop(Asking):
                     self.state = await self.journal.open(self.ctx, interrupt)
                 self._begin(prompt)
                 try:
-                    while isinstance(step := await self._advance(interrupt), ModelRequest):
-                        self.hear(await self.ask(step))
+                    while isinstance(move := await self._advance(interrupt), ModelRequest):
+                        self.hear(await self.ask(move))
                 except BaseException as error:
                     self.break_off(error)
                     if not isinstance(error, OutOfTurns | QuotaSpent | Refused):
                         raise
-                    step = self._ending(error)
-                self._end(step)
+                    move = self._ending(error)
+                self._end(move)
                 if self.journal is not None:
                     await self.journal.save()
-                ended = step
-            result = self._result(ended or self._end(Ended(interrupt.reason or "cancelled")))
+                ended = move
+            if ended is None:  # The deadline, or the context's closing, cut the block short.
+                ended = self._end(Ended(interrupt.reason or "cancelled"))
+            result = self._result(ended)
             return result if self.spec.on_run else self._logged(result)
         except ModelError as error:
             own = taken_over(error)
@@ -80,6 +82,7 @@ class Loop(Asking):
             await self._close()
 
     def _begin(self, prompt: Message) -> None:
+        """Take the prompt, unless the state came from a journal in mid-run."""
         spec = self.spec
         if self.state.ended or len(self.state.history) == self.state.earlier:
             self.retries = 0
@@ -149,6 +152,7 @@ class Loop(Asking):
             await inner.end_run(self.ctx)
 
     async def _hooked(self, prompt: Message) -> RunResult[Any]:
+        """Run inside the hooks, and make the output agree with the text that they leave."""
         step = wrapped(self._converse, self.spec.on_run, RunResult, self.ctx, self.agent)
         token = conversation_id.set(self.journal.conversation if self.journal else None)
         try:
@@ -183,6 +187,7 @@ class Loop(Asking):
         return result
 
     def _ending(self, error: BaseException) -> Ended:
+        """The end that this error means."""
         if isinstance(error, OutOfTurns):
             return Ended(error.reason)
         if isinstance(error, QuotaSpent):
@@ -191,6 +196,7 @@ class Loop(Asking):
         return Ended("error", problem_of(error), spoiled=asking and blames_input(error))
 
     def _end(self, ended: Ended) -> Ended:
+        """Note the run's end, unless it has one, with what was seen of an unfinished reply."""
         if self.state.ended is None:
             shown = self.audience.take_shown() if self.audience is not None else ""
             ended.cut = "" if ended.spoiled else shown or self.cut

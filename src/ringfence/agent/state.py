@@ -23,6 +23,7 @@ class Step:
     """One tool call of the open turn.
 
     Attributes:
+        reserved: It has taken its share of the limits.
         repeatable: `None` until it starts; then whether it may run again after a crash.
         sub: The state of the sub-agent that it runs, in a durable run.
     """
@@ -39,12 +40,15 @@ class Step:
         self.result: Message | None = None
 
     def start(self) -> None:
+        """What `CallStarted` does, for a run that keeps no journal."""
         self.repeatable = False
 
     def outcome(self) -> Message:
         """Its result, or what is true of it if the run stops here."""
+        if self.result is not None:
+            return self.result
         text = NOT_RUN if self.repeatable is None else UNKNOWN
-        return self.result or Message("tool", text, (), self.call.id, True)
+        return Message("tool", text, tool_call_id=self.call.id, is_error=True)
 
 
 class State:
@@ -55,6 +59,8 @@ class State:
         steps: The calls of the latest reply, until all have ended.
         reply: The latest reply, until the model has been given something new to answer.
         number: How many replies there have been. Unlike `turns`, a new start does not reset it.
+        text: The latest text of the model's that is not blank.
+        spent: The budget had no tool call left when the latest reply asked for one.
     """
 
     __slots__ = (
@@ -69,6 +75,7 @@ class State:
         self.clear()
 
     def clear(self) -> None:
+        """Forget all that a new start does not keep, except the history."""
         self.steps: Sequence[Step] = ()
         self.reply: Replied | None = None
         self.ended: Ended | None = None
@@ -77,11 +84,12 @@ class State:
         self.spent = False
 
     def close_turn(self) -> None:
+        """Move each call's outcome into the history."""
         self.history, self.steps = self.messages(), ()
 
     def messages(self) -> tuple[Message, ...]:
         """The history, which is valid at any moment: every call in it has a result."""
-        return self.history + tuple([step.result or step.outcome() for step in self.steps])
+        return self.history + tuple([step.outcome() for step in self.steps])
 
     def lasting(self) -> tuple[Message, ...]:
         """What a conversation keeps: the history, less what would fail every later run too."""
@@ -89,11 +97,14 @@ class State:
             return self.messages()
         if not self.turns:
             return self.history[: self.earlier]
+        # The model turned down the last turn's results, so a note takes the place of each suspect.
         kept, at = list(self.history), len(self.history) - 1
         any_size = self.ended.problem is not None and self.ended.problem.code == "refused"
         while (message := kept[at]).role == "tool":
             if any_size or message.images or message.files or len(message.content) > _SHORT:
-                kept[at] = Message("tool", _LEFT_OUT, (), message.tool_call_id, message.is_error)
+                kept[at] = Message(
+                    "tool", _LEFT_OUT, tool_call_id=message.tool_call_id, is_error=message.is_error
+                )
             at -= 1
         return tuple(kept)
 

@@ -97,9 +97,8 @@ class Items:
                 try:
                     value = self._work(ctx, item)
                 finally:
-                    if not isawaitable(
-                        value
-                    ):  # Here, since what it opened may be tied to a thread.
+                    # Here, since what it opened may be tied to a thread.
+                    if not isawaitable(value):
                         ctx.close()
             except BaseException as error:  # Returned, since a future cannot carry every kind.
                 return None, error

@@ -75,6 +75,8 @@ class Lifetime:
 
     async def aclose(self) -> None:
         """Close the context, and wait for its async callbacks."""
+        if self._close_if_bare():
+            return
         errors: list[BaseException] = []
         for callback, _ in self._wind_down():
             try:

@@ -65,7 +65,8 @@ class RequestContext(ContextState):
             assign(self, values)
 
     def __repr__(self) -> str:
-        return f"<RequestContext {self.id} owner={self._owner!r}{' closed' * self._closed}>"
+        closed = " closed" if self._closed else ""
+        return f"<RequestContext {self.id} owner={self._owner!r}{closed}>"
 
     def __reduce__(self) -> str:
         raise UsageError(
@@ -237,10 +238,9 @@ class RequestContext(ContextState):
             self._token = current.set(self)
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         try:
-            if not self._close_if_bare():
-                self.close()
+            self.close()
         finally:
             self._leave()
 
@@ -249,8 +249,7 @@ class RequestContext(ContextState):
 
     async def __aexit__(self, *exc_info: object) -> None:
         try:
-            if not self._close_if_bare():
-                await self.aclose()
+            await self.aclose()
         finally:
             self._leave()
 

@@ -17,8 +17,7 @@ from ringfence.context.amounts import CallStatus
 from ringfence.errors import ToolError
 from ringfence.tools.arguments import CallKey
 from ringfence.tools.base import BaseTool
-from ringfence.tools.running import PLAIN, Started, finished, run_guarded
-from ringfence.tools.threads import Trip
+from ringfence.tools.running import Started, run_direct, run_guarded
 
 Approve: TypeAlias = Callable[[RequestContext, ToolCall], bool | Awaitable[bool]]
 log = logging.getLogger("ringfence")
@@ -46,13 +45,12 @@ async def perform(
         took: Called as soon as the call has its slot, which may be long before `started`.
         reserved: An earlier attempt at this call was approved, and took the slot.
     """
-    if tool._own_invoke:
+    if tool._own_invoke:  # A subclass's `invoke` goes first, and comes back here through `super()`.
         steps = {"key": key, "started": started, "took": took, "reserved": reserved}
         this: Any = tool._with(_own_invoke=False, _steps=steps)
         return await this.invoke(ctx, call, approve=approve, executor=executor)
     ctx.require_open()
-    if tool._receiver is not None:
-        tool._require_bound()
+    tool._require_bound()
     meter, name = inner.meter(ctx), tool.name
     failure: CallStatus = "error"
     try:
@@ -63,17 +61,16 @@ async def perform(
                 shown = ToolCall(name, tool._arguments.shown(values, call.arguments), call.id)
                 if not await _authorize(ctx, shown, approve):
                     failure = "denied"
-                    _warn(ctx, name, "denied", "it was not approved")
+                    _warn(ctx, name, failure, "it was not approved")
                     raise ToolError(f"{name} was denied: the call was not approved.")
             if why := meter.take_call(name, tool.max_calls, tool.per):
                 failure = "skipped"
-                _warn(ctx, name, "skipped", why + _advice(tool, ctx))
+                _warn(ctx, name, failure, why + _advice(tool, ctx))
                 raise ToolError(f"{name} was skipped: {why}. Do not call it again.")
             if took is not None:
                 took()
-        value = await _execute(tool, ctx, values, key, executor, started)
-        if type(value) not in PLAIN:
-            value = await finished(value)
+        execute = run_direct if tool._direct else run_guarded
+        value = await execute(tool, ctx, _bound(tool, ctx, values, key), executor, started)
     except CancelledError:
         meter.record(CallRecord(name, "cancelled"))
         raise
@@ -92,18 +89,13 @@ async def _authorize(ctx: RequestContext, call: ToolCall, approve: Approve | Non
     return True
 
 
-def _execute(
-    tool: BaseTool,
-    ctx: RequestContext,
-    values: dict[str, Any],
-    key: str | None,
-    executor: Executor | None,
-    started: Started | None,
-) -> Awaitable[Any]:
+def _bound(
+    tool: BaseTool, ctx: RequestContext, values: dict[str, Any], key: str | None
+) -> Callable[[], Any]:
+    """The function, with the model's values and all that the model does not supply."""
     takes = tool._arguments
-    args: tuple[object, ...] = ()
     if takes.adapter is None:
-        args, values = (ctx, values), {}
+        return partial(tool.fn, ctx, values)
     for name, make in takes.defaults:
         if name not in values:
             values[name] = make()
@@ -111,14 +103,7 @@ def _execute(
         values[name] = ctx
     if takes.keys:
         values |= dict.fromkeys(takes.keys, CallKey(key or urandom(16).hex()))
-    if tool._direct:
-        if started is None or (begun := started()) is None:
-            if tool._pool is None:
-                plain: Awaitable[Any] = tool.fn(*args, **values)
-                return plain
-            return Trip(ctx, partial(tool.fn, *args, **values)).take(executor or tool._pool)
-        started = lambda: begun  # noqa: E731 (it has been called, and is still to be awaited)
-    return run_guarded(tool, ctx, args, values, executor, started)
+    return partial(tool.fn, **values)
 
 
 def _advice(tool: BaseTool, ctx: RequestContext) -> str:

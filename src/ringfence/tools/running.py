@@ -1,4 +1,4 @@
-"""Running one call that needs a turn or a timeout."""
+"""The last step of a call: running the function, in its turn and within its time."""
 
 from __future__ import annotations
 
@@ -27,14 +27,29 @@ _UNFINISHED = (Awaitable, GeneratorType, AsyncGeneratorType, Future)
 _held: ContextVar[tuple[object, ...]] = ContextVar("ringfence.held", default=())
 
 
-async def run_guarded(
+async def run_direct(
     tool: BaseTool,
     ctx: RequestContext,
-    args: tuple[object, ...],
-    kwargs: dict[str, Any],
+    call: Callable[[], Any],
     executor: Executor | None,
     started: Started | None,
 ) -> Any:
+    """Run a call that needs no turn and no timer, as most do."""
+    if started is not None and (begun := started()) is not None:
+        await begun
+        ctx.require_open()
+    value = await (call() if tool._pool is None else Trip(ctx, call).take(executor or tool._pool))
+    return value if type(value) in PLAIN else await _finished(value)
+
+
+async def run_guarded(
+    tool: BaseTool,
+    ctx: RequestContext,
+    call: Callable[[], Any],
+    executor: Executor | None,
+    started: Started | None,
+) -> Any:
+    """Run a call of a tool that is `serial`, or has a `min_interval` or a `timeout`."""
     held = _held.get()
     queue = ticket = None
     if tool.serial or tool.min_interval:
@@ -56,18 +71,18 @@ async def run_guarded(
         async with timer:
             if tool._pool is None:
                 _start(timer, tool.timeout)
-                return await finished(await tool.fn(*args, **kwargs))
+                return await _finished(await call())
             loop = asyncio.get_running_loop()
 
             def work() -> Any:
                 # The clock starts with the thread: time in the pool's queue is not the tool's.
                 if tool.timeout is not None:
                     call_in(loop, _start, timer, tool.timeout)
-                return tool.fn(*args, **kwargs)
+                return call()
 
             # A thread cannot be stopped, so it keeps its turn until it ends.
             trip, leave = Trip(ctx, work, leave), None
-            return await finished(await trip.take(executor or tool._pool))
+            return await _finished(await trip.take(executor or tool._pool))
     except TimeoutError:
         if not timer.expired():
             raise
@@ -82,7 +97,7 @@ async def run_guarded(
             leave()
 
 
-async def finished(value: Any) -> Any:
+async def _finished(value: Any) -> Any:
     """Do the work that a value stands for, within the call's limits."""
     while isinstance(value, _UNFINISHED):
         if isinstance(value, GeneratorType):
