@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from math import inf
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from ringfence._messages.values import Message, ToolCall
@@ -52,9 +51,7 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         check_limit("max_tokens", self.max_tokens, least=1)
-        heat = self.temperature
-        if heat is not None and not (isinstance(heat, int | float) and 0 <= heat < inf):
-            raise UsageError(f"temperature is {heat!r:.40}. Use a number, 0 or more.")
+        check_limit("temperature", self.temperature, whole=False, unit="")
         if not isinstance(self.tool_choice, str | None):
             raise UsageError("tool_choice is text. Use auto, none, required, or a tool's name.")
         if self.reasoning not in (None, "none", "low", "medium", "high"):

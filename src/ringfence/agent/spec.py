@@ -89,8 +89,8 @@ def build(
     executor: Executor | None,
     name: str,
 ) -> Spec:
-    check_limit("max_turns", 0 if max_turns is None else max_turns, least=1)
-    check_limit("output_retries", -1 if output_retries is None else output_retries)
+    check_limit("max_turns", max_turns, least=1, required=True)
+    check_limit("output_retries", output_retries, required=True)
     if isinstance(model, str):
         check_name(model)
     if not isinstance(settings, ModelSettings | None):

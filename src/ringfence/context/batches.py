@@ -70,7 +70,7 @@ def fan_out(
         raise UsageError("items is one text, so each letter would be an item. Put it in a list.")
     if ctx is not None and not isinstance(ctx, RequestContext):
         raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext.")
-    check_limit("concurrency", concurrency or 0, least=1)
+    check_limit("concurrency", concurrency, least=1, required=True)
     check_budget(budget)
     try:
         source = items if isinstance(items, AsyncIterable) else iter(items)

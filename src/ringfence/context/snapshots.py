@@ -73,7 +73,7 @@ def parse(snapshot: object) -> dict[str, Any]:
     if saved["version"] == 2 and not isinstance(saved.get("quota"), bool):
         raise UsageError(f"The snapshot's quota is missing or of the wrong type. {fix}")
     for name, count in saved["calls"].items():
-        check_limit(f"The snapshot's count for {name!r:.40}", -1 if count is None else count)
+        check_limit(f"The snapshot's count for {name!r:.40}", count, required=True)
     try:
         saved["budget"] = Budget(**saved["budget"])
     except TypeError:

@@ -40,7 +40,7 @@ class Price:
     def __post_init__(self) -> None:
         for name in ("input", "output", *(() if self.cached is None else ("cached",))):
             value = getattr(self, name)
-            check_limit(name, "missing" if value is None else value, whole=False, unit="dollars")
+            check_limit(name, value, whole=False, unit="dollars", required=True)
 
 
 def at_price(price: Price, used: Tokens) -> float:

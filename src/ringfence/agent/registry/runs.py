@@ -50,9 +50,9 @@ class RunRegistry(Shared):
         max_events: int = 10_000,
         store: Store | None = None,
     ) -> None:
-        check_limit("max_runs", max_runs or 0, least=1)
-        check_limit("ttl", -1 if ttl is None else ttl, whole=False)
-        check_limit("max_events", max_events or 0, least=1)
+        check_limit("max_runs", max_runs, least=1, required=True)
+        check_limit("ttl", ttl, whole=False, required=True)
+        check_limit("max_events", max_events, least=1, required=True)
         if not isinstance(store, Store | None):
             raise UsageError(f"store is a {type(store).__name__}. Give one from open_store(url).")
         self._max_events, self._store = max_events, store
@@ -164,7 +164,7 @@ class RunRegistry(Shared):
             UsageError: `after` is not the number of an event so far, or 0.
         """
         run = self.get(ctx, id)
-        check_limit("after", -1 if after is None else after)
+        check_limit("after", after, required=True)
         run._next(after)
         return cast("AsyncGenerator[SomeEvent[Any], None]", run._follow(after))
 

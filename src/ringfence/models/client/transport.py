@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -56,9 +55,8 @@ class HttpModel(ABC):
             raise UsageError("A model needs a name. Pass the one that its server knows it by.")
         if not isinstance(max_retries, int) or max_retries < 0:
             raise UsageError("max_retries must be a whole number. Use 0 for no retries.")
-        for timeout in (connect_timeout, idle_timeout):
-            if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-                raise UsageError("A model's timeouts are in seconds. Pass a number above 0.")
+        check_limit("connect_timeout", connect_timeout, whole=False, required=True, zero=False)
+        check_limit("idle_timeout", idle_timeout, whole=False, required=True, zero=False)
         check_limit("max_concurrency", max_concurrency, least=1)
         if not isinstance(price, Price | None):
             raise UsageError("price has the wrong type. Pass Price(input=, output=).")
