@@ -274,3 +274,16 @@ def test_sync_runs_share_a_connection_which_a_forked_child_leaves_alone(server):
     done = subprocess.run([sys.executable, "-c", FORKING, server.url], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert [request.connection for request in server.requests] == [1, 2, 1, 1, 1, 3, 3]
+
+
+def test_a_sync_program_ends_without_a_warning(server):
+    program = f"""
+from ringfence import Agent
+from ringfence.models import OpenAIModel
+make = lambda: Agent(model=OpenAIModel("m", base_url="{server.url}"))
+kept = make()
+kept.run_sync("Hi")
+make().run_sync("Hi")
+"""
+    done = subprocess.run([sys.executable, "-Walways", "-c", program], capture_output=True)
+    assert (done.returncode, done.stderr, len(server.requests)) == (0, b"", 2)

@@ -148,9 +148,8 @@ def _close(loop: Any, pid: int) -> None:
         try:
             start_new_thread(_shut_down, (loop, ended))
         except RuntimeError:  # Python is exiting, or has no thread left.
-            loop.close()
-        else:
-            ended.get()
+            _shut_down(loop, ended)
+        ended.get()
 
 
 def _shut_down(loop: asyncio.AbstractEventLoop, ended: SimpleQueue[None]) -> None:
