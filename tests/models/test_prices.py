@@ -75,6 +75,8 @@ async def test_what_the_server_reports_comes_next(server):
         require_price(model)
     assert [(await ask(model)).cost, (await ask(model)).cost] == [0.25, None]
     require_price(model)
+    server.play(reporting(cost=True))
+    assert (await ask(model)).cost is None
     server.play(reporting(cost=1, is_byok=True, cost_details={"upstream_inference_cost": 2}))
     assert (await ask(server.model(name="gpt-6-sol"))).cost == 3
 

@@ -176,7 +176,7 @@ def tokens_of(usage: dict[str, Any], sent: str, made: str, tier: object) -> Toke
     """OpenAI's two formats count alike, under different names."""
     prompt, total = count(usage.get(f"{sent}_tokens")), count(usage.get("total_tokens"))
     parts = usage.get(f"{sent}_tokens_details") or {}
-    cost = usage.get("cost")
+    cost: Any = usage.get("cost")
     if usage.get("is_byok"):  # OpenRouter's figure is then only its fee.
         cost = (cost or 0) + ((usage.get("cost_details") or {}).get("upstream_inference_cost") or 0)
     return Tokens(
@@ -186,6 +186,6 @@ def tokens_of(usage: dict[str, Any], sent: str, made: str, tier: object) -> Toke
         count(parts.get("cached_tokens") or usage.get("cache_read_input_tokens")),  # Databricks.
         count(parts.get("cache_write_tokens")),
         reasoning=count((usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens")),
-        cost=float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
+        cost=float(cost) if type(cost) in (int, float) and 0 <= cost < 1e9 else None,
         service={"service_tier": tier} if isinstance(tier, str) else {},
     )
