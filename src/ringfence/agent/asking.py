@@ -27,7 +27,6 @@ from ringfence.agent.spec import add_tool
 from ringfence.agent.state import Replied, StopReason
 from ringfence.context import active_model, inner
 from ringfence.errors import ModelError, QuotaSpent, UsageError
-from ringfence.limits.inner import within
 from ringfence.models.prices import priced, require_price
 from ringfence.tools import Tool
 from ringfence.tools.inner import Lending
@@ -178,8 +177,11 @@ class Asking(Run):
     def _send(self, model: Any, request: ModelRequest) -> Awaitable[ModelReply]:
         if self.limits_cost:
             require_price(model)
-        quota = inner.quota(self.ctx)
-        return within(quota, self.ctx, model, request) if quota else model.respond(request)
+        if not (quota := inner.quota(self.ctx)):
+            return model.respond(request)  # type: ignore[no-any-return]
+        from ringfence.limits.inner import within  # Here, or it would slow every import.
+
+        return within(quota, self.ctx, model, request)
 
     def _charged(self, model: Any, reply: object) -> ModelReply:
         if not isinstance(reply, ModelReply) or reply.message.role != "assistant":

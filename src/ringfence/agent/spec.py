@@ -41,7 +41,7 @@ class Options(TypedDict, total=False):
     name: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
 class Spec:
     """What every run of one agent shares.
 

@@ -13,19 +13,19 @@ from ringfence._messages import (
     ModelSettings,
     ToolCall,
 )
-from ringfence.models.fallback import FallbackModel
-from ringfence.models.scripted import ScriptedModel
 from ringfence.models.tariff import Price
 
 if TYPE_CHECKING:
     from ringfence.models.anthropic import AnthropicModel
+    from ringfence.models.fallback import FallbackModel
     from ringfence.models.ollama import OllamaModel
     from ringfence.models.openai import OpenAIModel
+    from ringfence.models.scripted import ScriptedModel
 else:
 
     def __getattr__(name: str) -> type:
-        """A provider is loaded when it is asked for: its formats would slow every import."""
-        if name not in ("AnthropicModel", "OllamaModel", "OpenAIModel"):
+        """A kind of model is loaded when it is asked for, or it would slow every import."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{name.removesuffix('Model').lower()}"), name)
 

@@ -23,7 +23,7 @@ class CallKey(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Arguments:
     """How one function takes its arguments.
 
