@@ -70,9 +70,7 @@ class GitHub:
     ) -> None:
         if not re.fullmatch(r"[\w-]{1,100}/(?!\.\.?$)[\w.-]{1,100}", str(repository), re.ASCII):
             raise UsageError("The repository is not valid. Write it like 'owner/name'.")
-        if not timeout:
-            raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above 0.")
-        check_limit("timeout", timeout, whole=False)
+        check_limit("timeout", timeout, whole=False, required=True, zero=False)
         check_limit("max_wait", max_wait, whole=False)
         options = {} if agent_assignment is None else agent_assignment
         if not isinstance(options, Mapping) or not all(

@@ -7,8 +7,10 @@ import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from math import inf
 from typing import Any
 
+from ringfence._runtime.checks import check_limit
 from ringfence.agent import Event, RunRegistry
 from ringfence.context import RequestContext
 from ringfence.durable import DurableRuns
@@ -43,8 +45,8 @@ def server_sent_events(
     after = str(last_event_id or 0)
     if not re.fullmatch(r"[0-9]{1,18}", after):
         raise UsageError(f"Last-Event-ID is {after!r:.40}. Send the id of the last event, or none.")
-    if not (isinstance(heartbeat, int | float) and heartbeat > 0):
-        raise UsageError(f"heartbeat is {heartbeat!r:.40}. Use a number of seconds above 0.")
+    if heartbeat != inf:
+        check_limit("heartbeat", heartbeat, whole=False, required=True, zero=False)
     if isinstance(registry, DurableRuns):
         return _frames(checked_events(registry, ctx, id, int(after)), heartbeat)
     return _frames(registry.events(ctx, id, after=int(after)), heartbeat)

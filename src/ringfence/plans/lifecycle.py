@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
-from math import inf
 from threading import Lock
 from typing import Any
 
+from ringfence._runtime.checks import check_limit
 from ringfence._runtime.pool import FairPool
 from ringfence.agent import Agent
 from ringfence.context import RequestContext, RequestVar, active_document
@@ -65,10 +65,8 @@ class PlanLifecycle:
             raise UsageError(f"agent is {agent!r:.40}. Pass an Agent.")
         if not isinstance(executor, Executor | None):
             raise UsageError(f"executor is {executor!r:.40}. Pass a ThreadPoolExecutor.")
-        if not isinstance(lease, int | float) or not 0 < lease < inf:
-            raise UsageError(f"lease is {lease!r:.40}. Give a number of seconds above 0.")
-        if type(max_running) is not int or max_running < 1:
-            raise UsageError(f"max_running is {max_running!r:.40}. Give a whole number, 1 or more.")
+        check_limit("lease", lease, whole=False, required=True, zero=False)
+        check_limit("max_running", max_running, least=1, required=True)
         self._store = store
         self._documents = documents
         self._shelf = shelf_of(documents)

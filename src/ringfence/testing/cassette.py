@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from difflib import unified_diff
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -15,6 +14,7 @@ from tempfile import gettempdir
 from typing import Any
 
 from ringfence._messages.saved import dump_message, load_message
+from ringfence._runtime.diff import hunks
 from ringfence.errors import UsageError
 from ringfence.models import Message, Model, ModelReply, ModelRequest
 from ringfence.models.names import ModelNames, check_name
@@ -130,8 +130,8 @@ class Cassette:
         new = _lines(asked)
         if recorded := [_lines(json.loads(key)) for key in self._replies]:
             old = min(recorded, key=lambda lines: len(set(lines) ^ set(new)))
-            diff = unified_diff(old, new, "the nearest recorded", "this request", n=1, lineterm="")
-            text = "\n".join((text, *islice(diff, MAX_DIFF_LINES)))
+            diff = islice(hunks("".join(old), "".join(new)), MAX_DIFF_LINES)
+            text = "".join((text, "\n--- the nearest recorded\n+++ this request\n", *diff))
         return text
 
 
@@ -186,5 +186,5 @@ def _lines(value: object, path: str = "") -> list[str]:
         places = [(f"{path}[{number}]", item) for number, item in enumerate(value)]
     else:
         pieces = value.splitlines(keepends=True) if isinstance(value, str) and value else [value]
-        return [f"{path}: {piece!r}" for piece in pieces]
+        return [f"{path}: {piece!r}\n" for piece in pieces]
     return [line for place, item in places for line in _lines(item, place)]
