@@ -17,7 +17,7 @@ from ringfence.testing.state.project import Project
 OPTION = "--ringfence-no-pollution"
 STATE = """
 import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
-import queue, threading, types, weakref
+import array, queue, threading, types, weakref
 import cachetools, flask, httpx, pydantic, starlette.applications
 
 count, names, table, tags = 0, [], {"a": {"b": [1]}, (1, object()): 2}, {"x"}
@@ -30,6 +30,7 @@ bound = functools.partial(print, [])
 api, client = starlette.applications.Starlette(), httpx.Client(verify=False)
 client.headers.clear()
 pending, done = ['job'], []
+levels = array.array('b', b'z')
 
 class Runner:
     runs, total = [], 0
@@ -76,6 +77,7 @@ DIRTY = {
     "state.tags.clear()": "tags['x'] was removed",
     "state.new = None": "new was added",
     "state.day = state.day.replace(day=2)": "day was replaced",
+    "state.levels[0] = 97": "levels.tobytes() went from b'z' to b'a'",
     "next(state.ids)": "ids.next went from 'count(0)' to 'count(1)'",
     "state.raw.append(97)": "raw.bytes went from b'' to b'a'",
     "state.text.write('a')": "text.getvalue() went from '' to 'a'",

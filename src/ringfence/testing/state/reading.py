@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import gc
 import io
 import itertools
@@ -30,6 +31,7 @@ _USERS_TYPES = (
     *("State", "Headers", "CaseInsensitiveDict"),
     *("Cookies", "CookieJar", "RequestsCookieJar"),
 )
+MAX_ARRAY_BYTES = 2**20  # An array is copied after every test.
 # Python, test tools and ORMs make these on first use.
 _NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
 
@@ -77,6 +79,8 @@ class Readers:
             return None
         if modules[0] in self._modules:
             return _public if libraries or "enum" in modules else read_all
+        if cls is array.array or (modules[0], of_class(cls, "__name__")) == ("numpy", "ndarray"):
+            return _array
         if issubclass(cls, (*COLLECTIONS, tuple, frozenset)):
             return read_items
         if issubclass(cls, _HOLDERS):
@@ -149,6 +153,11 @@ def _function(fn: FunctionType) -> Contents:
             with suppress(ValueError):  # It is empty.
                 held[f"<closure>.{name}"] = cell.cell_contents
     return held
+
+
+def _array(data: Any) -> Contents:
+    size = len(data) * data.itemsize if type(data) is array.array else data.nbytes
+    return {"tobytes()": data.tobytes()} if size <= MAX_ARRAY_BYTES else {}
 
 
 def _memo(fn: Any) -> Contents:
