@@ -23,13 +23,8 @@ plan = RequestVar("plan", default="", portable=True)
 class World:
     """The run, all its effects, and a store that kills its worker at the chosen writes."""
 
-    def __init__(self, seed, deaths, idempotent):
-        self.random, self.deaths, self.writes = random.Random(seed), deaths, 0
-        self.ran, self.keys, self.asked, self.hooked = Counter(), {}, Counter(), Counter()
-        self.stored, self.dead = "", False
-        self.store = open_store("memory:")
-        self.commit = journals(self.store).commit
-        journals(self.store).commit = self.mortal_commit
+    def __init__(self, seed, idempotent):
+        self.seed = seed
 
         async def effect(name, key):
             assert not self.dead, "A tool started on a dead worker."
@@ -82,7 +77,6 @@ class World:
             async def respond(self, request):
                 turn = f"{name}'s turn {sum(m.role == 'assistant' for m in request.messages)}."
                 assert f'"content":"{turn}' not in world.stored, f"{turn} was asked for again."
-                world.asked[turn] += 1
                 message = (await script.respond(request)).message
                 for kind, piece in (("text", turn), ("reasoning", "hm"), ("text", message.content)):
                     if request.emit:
@@ -111,7 +105,12 @@ class World:
             raise StoreError("killed")
         return None
 
-    async def play(self):
+    async def play(self, *deaths):
+        self.random, self.deaths, self.writes = random.Random(self.seed), deaths, 0
+        self.ran, self.keys, self.stored, self.dead = Counter(), {}, "", False
+        self.store = open_store("memory:")
+        self.commit = journals(self.store).commit
+        journals(self.store).commit = self.mortal_commit
         runs, ctx = DurableRuns(self.store, [self.agent]), ada()
         start = ada(document="start.md", budget=Budget(max_tool_calls=20))
         run = await runs.start(start, self.agent, "go", conversation="chat")
@@ -144,13 +143,12 @@ def deaths():
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_a_run_of_idempotent_tools_ends_as_it_would_have(seed):
-    calm = World(seed, (), idempotent=True)
-    expected = await calm.play()
+    world = World(seed, idempotent=True)
+    expected = await world.play()
     assert expected.output.endswith("|did x.md|ada x.md set by look ['a', 'b'] 12")
     assert "did fee on sub.md|look was skipped" in expected.output
     for death in deaths():
-        world = World(seed, {death, (death[0] + 2 + seed, death[1])}, idempotent=True)
-        result = await world.play()
+        result = await world.play(death, (death[0] + 2 + seed, death[1]))
         assert (result.messages, result.document) == (expected.messages, "x.md"), death
         assert result.usage.tool_calls == expected.usage.tool_calls
         assert result.usage.tokens == expected.usage.tokens
@@ -161,10 +159,9 @@ async def test_a_run_of_idempotent_tools_ends_as_it_would_have(seed):
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_no_other_tool_runs_twice(seed):
-    unknown = 0
+    world, unknown = World(seed, idempotent=False), 0
     for death in deaths():
-        world = World(seed, {death}, idempotent=False)
-        result = await world.play()
+        result = await world.play(death)
         assert (result.stop_reason, max(world.ran.values())) == ("done", 1), death
         for name in ("a", "b", "refund", "sub.md", "fee", "x.md"):
             assert f"did {name}" in result.output or "outcome unknown" in result.output
