@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import warnings
+from copy import copy
 
 import pytest
 
@@ -128,6 +129,29 @@ async def test_a_lock_that_only_an_old_worker_knows_is_kept():
     store.write("ada", Write("conversation", "c", head | {"lease": time.time() + 300}))
     with pytest.raises(ConflictError):
         await say(store, "two")
+    with pytest.raises(ConflictError):
+        Conversation(store, "c").delete(ada())
+
+
+async def test_with_no_store_it_takes_one_run_and_a_copy_keeps_its_owner():
+    hang, chat = Hang(), Conversation()
+    agent = scripted(ToolCall("hang"), tools=[hang.tool])
+    task = asyncio.create_task(agent.run("one", ctx=ada(), conversation=chat))
+    await hang.started.wait()
+    with pytest.raises(ConflictError):
+        await PROMPTS.run("two", ctx=ada(), conversation=chat)
+    task.cancel()
+    await asyncio.wait([task])
+    with pytest.raises(NotFoundError):
+        await PROMPTS.run("go", ctx=RequestContext(owner="eve"), conversation=copy(chat))
+
+
+async def test_a_request_from_before_an_erase_starts_no_conversation():
+    store, old = open_store("memory:"), ada()
+    store.erase("ada")
+    with pytest.raises(StoreError, match="erased"):
+        await PROMPTS.run("private", ctx=old, conversation=Conversation(store, "c"))
+    assert store.export("ada")["records"] == []
 
 
 @pytest.mark.parametrize("then", ["run", "delete"])

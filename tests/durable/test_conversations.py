@@ -6,9 +6,10 @@ import pytest
 from ringfence import Agent, Conversation, Hook, Message, RequestContext, ToolCall
 from ringfence.agent.conversations import value
 from ringfence.durable import DurableRuns
+from ringfence.durable.story import Story
 from ringfence.errors import ConflictError, LimitError, ModelError, StoreError
 from ringfence.store import Write, open_store
-from ringfence.store.inner import Change, Key, journals
+from ringfence.store.inner import Change, Held, Key, journals
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 
 ECHO = agent_of(said)
@@ -121,7 +122,8 @@ async def test_a_full_conversation_refuses_a_run_at_once_or_when_its_turn_comes(
         await runs.start(ada(), ECHO, "go", conversation="c")
 
 
-async def test_a_conversation_that_an_old_worker_took_after_its_term_is_left_alone(caplog):
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_conversation_that_an_old_worker_took_after_its_term_is_left_alone(caplog, waits):
     store = open_store("memory:")
 
     async def overtaken():
@@ -129,9 +131,14 @@ async def test_a_conversation_that_an_old_worker_took_after_its_term_is_left_alo
         del head["holder"]
         store.write("ada", Write("conversation", "c", head))
 
-    agent = agent_of(ToolCall("overtaken"), "ok", tools=[overtaken])
+    steps = ToolCall("overtaken"), *[ToolCall("gate")] * waits, "ok"
+    agent = agent_of(*steps, tools=[overtaken, Gate(needs_approval=True).tool])
     runs = DurableRuns(store, [agent])
     run = await runs.resume(ada(), (await runs.start(ada(), agent, "go", conversation="c")).id)
+    assert store.get("ada", "conversation", "c").data["lease"] == 0
+    if waits:
+        await runs.decide(ada(), run.id, run.pending[0].id, approve=False)
+        run = await runs.resume(ada(), run.id)
     assert (run.result.output, prompts(store)) == ("ok", [])
     assert "lost its conversation" in caplog.text
 
@@ -164,7 +171,7 @@ async def test_the_prompt_of_a_request_that_cannot_be_made_is_not_kept():
 
 
 @pytest.mark.parametrize("harm", [{"entries": ["[]"]}, {"data": {}}])
-async def test_cancelling_a_damaged_run_frees_its_conversation(store, harm):
+async def test_cancelling_a_damaged_run_frees_its_conversation(store, harm, caplog):
     agent = refunder([])
     runs = DurableRuns(store, [agent, echo := ECHO.replace(name="echo")])
     await echo.run("before", ctx=ada(document="a.md"), conversation=Conversation(store, "c"))
@@ -179,6 +186,7 @@ async def test_cancelling_a_damaged_run_frees_its_conversation(store, harm):
         assert (run.prompt, run.status, run.result.stop_reason) == (id, "ended", "cancelled")
     result = (await runs.resume(ada(), "after")).result
     assert (result.output, result.document) == ("before|after", "a.md")
+    assert "lost its conversation" not in caplog.text
 
 
 async def test_a_run_with_no_entry_to_read_is_cancelled_unless_it_is_a_newer_releases():
@@ -191,3 +199,41 @@ async def test_a_run_with_no_entry_to_read_is_cancelled_unless_it_is_a_newer_rel
         await runs.cancel(ada(), "old")
     with pytest.raises(StoreError, match="Upgrade"):
         await runs.cancel(ada(), "new")
+
+
+async def two_in_line():
+    """The conversation is free, and the runs `b` and `c` wait for it."""
+    runs = DurableRuns(store := open_store("memory:"), [ECHO])
+    for id in "abc":
+        await runs.start(ada(), ECHO, id, id=id, conversation="c")
+    await runs.resume(ada(), "a")
+    return store, runs
+
+
+async def test_a_free_conversation_goes_to_the_first_in_line_only():
+    _, runs = await two_in_line()
+    assert (await runs.resume(ada(), "c")).status == "queued"
+
+
+async def test_a_reservation_does_not_pass_a_lease_that_a_plain_run_has_renewed_since():
+    store, runs = await two_in_line()
+    log, key, books = journals(store), Key("ada", "conversation", "c"), runs._books
+    _, reservation = await books.reserve(await books.read(Story(Key("ada", "run", "b"))))
+    await log.commit(Change(key=key, lease=(lease := log.lease(key, 30)), take=True))
+    lease.drop()
+    with pytest.raises(Held):
+        await log.commit(reservation)
+
+
+async def test_a_conversation_that_is_taken_between_two_reads_is_busy():
+    store = open_store("memory:")
+    runs, rival = DurableRuns(store, [ECHO]), DurableRuns(store, [ECHO])
+    read = runs._books.conversation
+
+    async def overtaken(story):
+        await rival.start(ada(), ECHO, "first", id="first", conversation="c")
+        return await read(story)
+
+    runs._books.conversation = overtaken
+    with pytest.raises(ConflictError, match="one at a time"):
+        await runs.start(ada(), ECHO, "second", conversation="c", if_busy="refuse")

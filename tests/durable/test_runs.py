@@ -56,6 +56,8 @@ async def test_no_call_reaches_another_owners_run(memory):
         await runs.decide(eve, "r", run.pending[0].id, approve=True)
     with pytest.raises(NotFoundError):
         await anext(runs.events(eve, "r"))
+    with pytest.raises(UsageError, match="this request has none"):
+        await runs.list(RequestContext())
     assert await runs.list(eve) == []
     assert (await runs.start(eve, agent, "hers", id="r")).prompt == "hers"
     assert await runs.list(ada()) == [run]
@@ -117,7 +119,7 @@ async def test_cancel_from_elsewhere_stops_the_worker(sql_url):
     gate = Gate()
     agent = agent_of(ToolCall("gate"), "never", tools=[gate.tool])
     with open_store(sql_url) as one, open_store(sql_url) as other:
-        runs, elsewhere = DurableRuns(one, [agent]), DurableRuns(other, [])
+        runs, elsewhere = DurableRuns(one, [agent], lease=3000), DurableRuns(other, [])
         await runs.start(ada(), agent, "go", id="r")
         working = asyncio.create_task(runs.resume(ada(), "r"))
         await gate.entered.wait()

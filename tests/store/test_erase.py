@@ -18,7 +18,7 @@ from ringfence.errors import StoreError, UsageError
 from ringfence.memory import TieredMemory
 from ringfence.plans import PlanLifecycle
 from ringfence.store import Write, open_store, sql, sqlite
-from ringfence.store.inner import Change, Key, LeaseLost, erased_at, journals, on_erase
+from ringfence.store.inner import CREDENTIALS, Change, Key, LeaseLost, erased_at, journals, on_erase
 from tests.services import until
 from tests.store.busy import OWNER
 from tests.store.test_sql import raw
@@ -240,3 +240,23 @@ def test_a_user_with_only_the_first_tables_works_as_before(fragile_postgres, tab
         assert log.read_sync(KEY)[0].held
         with pytest.raises(UsageError, match="grant"):
             store.erase("ada")
+
+
+def test_an_export_leaves_out_tokens():
+    (store := open_store("memory:")).write("ada", Write(CREDENTIALS, "key", {}))
+    assert store.export("ada") == NOTHING
+
+
+def test_a_request_that_began_before_the_rows_were_gone_is_refused_too(tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        execute, requests = store._execute, []
+
+        def opening(db, statement, *values):
+            if statement == sql._MARK:
+                requests.append(RequestContext(owner="ada"))
+            return execute(db, statement, *values)
+
+        store._execute = opening
+        store.erase("ada")
+        with requests[0], pytest.raises(StoreError, match="erased"):
+            store.write("ada", Write("k", "x", {}))

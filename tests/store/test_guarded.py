@@ -83,3 +83,21 @@ def test_a_conversations_owner_and_run():
     unlocked = watch(kept, "owners", "running")
     kept.take(RequestContext(owner="ada"))
     assert unlocked == []
+
+
+def test_each_write_to_sqlite_waits_its_turn(tmp_path):
+    def trace(statement):
+        if statement.startswith(("BEGIN IMMEDIATE", "UPDATE", "VACUUM")):
+            writes.add((statement.split()[0], store._writer._taken))
+
+    def traced():
+        (connection := connect()).set_trace_callback(trace)
+        return connection
+
+    with open_store(f"sqlite:///{tmp_path}/db") as store:
+        log, connect, writes, store._connect = journals(store), store._connect, set(), traced
+        store._pause(), store._resume()  # So that each connection is made anew.
+        log.commit_sync(Change(key=KEY, lease=(lease := log.lease(KEY, 300)), take=True))
+        log._backend.renew([lease], extend=True)
+        store.erase("ada")
+    assert writes == {("BEGIN", True), ("UPDATE", True), ("VACUUM", True)}

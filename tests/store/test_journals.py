@@ -8,8 +8,8 @@ from math import inf
 import pytest
 
 from ringfence.errors import ConflictError, LimitError, StoreError, UsageError
-from ringfence.store import Write
-from ringfence.store.inner import Change, Head, Held, Key, LeaseLost, journals
+from ringfence.store import Write, open_store
+from ringfence.store.inner import Change, Head, Held, Key, LeaseLost, erased_at, journals
 
 KEY = Key("ada", "run", "1")
 
@@ -185,3 +185,13 @@ async def test_a_subclass_has_no_entries(own_store):
     ):
         with pytest.raises(UsageError, match="open_store"):
             await use
+
+
+async def test_each_read_needs_an_owner():
+    log = journals(store := open_store("memory:"))
+    nobodys = KEY._replace(owner="")
+    for read in (log.read(nobodys), log.list("", "run"), log.first_in_queue(*nobodys)):
+        with pytest.raises(UsageError, match="owner"):
+            await read
+    with pytest.raises(UsageError, match="owner"):
+        erased_at(store, "")

@@ -5,13 +5,17 @@ import itertools
 import os
 import threading
 from contextlib import contextmanager
+from time import monotonic
+from types import SimpleNamespace
 
 import pytest
 
 from ringfence.errors import ConflictError, StoreError
 from ringfence.store import Write, open_store
-from ringfence.store.inner import Change, Held, Key, journals
-from ringfence.store.journal import backend
+from ringfence.store.erasure import owner_mark
+from ringfence.store.inner import Change, Held, Key, Lease, journals
+from ringfence.store.journal import backend, heartbeat
+from ringfence.store.journal.heartbeat import Heartbeat
 from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads
@@ -273,3 +277,69 @@ def test_with_no_thread_to_be_had_the_caller_is_told(lite, monkeypatch, name):
         with pytest.raises(RuntimeError):
             take(lite, 30)
     assert not take(lite, 30, force=True).lost
+
+
+def test_a_lease_that_was_taken_over_renews_nothing(any_store):
+    old, new = take(any_store, 30), take(any_store, 30, force=True)
+    new.drop()
+    assert journals(any_store)._backend.renew([old], extend=True) == {}
+
+
+@pytest.fixture
+def beat():
+    """A heartbeat with no thread, whose store says that the lease `held` is alive."""
+    beat = Heartbeat(SimpleNamespace(renew=lambda leases, extend: {beat.held.token: 30}))
+    beat._running, beat.told = True, []
+    beat.held = Lease(KEY, 30, lambda: beat.told.append("lost"))
+    beat.note(KEY, beat.held.token, beat.held, monotonic())
+    return beat
+
+
+def test_a_lease_that_lapsed_by_the_clock_is_given_up_and_never_revived(beat, monkeypatch):
+    monkeypatch.setattr(heartbeat, "TICK_SECONDS", 0)
+    (lease := beat.held).until = 0
+    beat.note(KEY, lease.token, lease, monotonic())
+    beat._beat([lease], extend=True)
+    assert lease.lost
+    beat._turn()
+    assert beat.told == ["lost"]
+
+
+def test_a_lease_with_another_token_neither_takes_the_holders_place_nor_ends_it(beat):
+    stale = Lease(KEY, 30, None)
+    beat.note(KEY, beat.held.token, stale, monotonic())
+    beat._beat([stale], extend=False)
+    assert beat._held == {KEY: beat.held}
+
+
+def test_one_owners_commits_never_run_side_by_side(own_store):
+    log = journals(own_store)
+    with stalled(own_store) as batches:
+        first = log.commit_soon(Change(key=KEY, state="first"))
+        until(lambda: batches)
+        second = log.commit_soon(Change(key=KEY, state="second"))
+        log.commit_soon(Change(key=KEY._replace(owner="bob"), state="his"))
+        until(lambda: ["bob"] in batches)
+        assert batches == [["ada"], ["bob"]]
+    assert (first.result(10), second.result(10)) == (None, None)
+
+
+def test_a_commit_on_postgres_locks_its_owner_and_its_head_and_no_other(postgres_url):
+    with open_store(postgres_url) as store, raw(postgres_url) as db:
+        sql, seen = journals(store)._backend, []
+        lease, _ = take(store, 300), take(store, 300, KEY._replace(owner="bob"))
+        load, before = sql._load, sql.renew([lease], extend=False)
+
+        def half_way(*args):
+            found = load(*args)
+            free = "SELECT pg_try_advisory_xact_lock_shared(%s)"
+            seen.extend(db.execute(free, [owner_mark("ada")]).fetchone())
+            db.execute("SELECT 1 FROM ringfence_heads WHERE owner = 'bob' FOR UPDATE NOWAIT")
+            # A renewal that landed now would be overwritten, or pass a takeover.
+            seen.append(sql.renew([lease], extend=True)[lease.token] > before[lease.token])
+            return found
+
+        db.execute("UPDATE ringfence_heads SET term = 600")
+        sql._load = half_way
+        journals(store).commit_sync(Change(key=KEY, state="running"))
+    assert seen == [False, False]
