@@ -31,7 +31,6 @@ from ringfence.errors import StoreError
 VERSION = 1
 KIND = "run"
 Path: TypeAlias = tuple[int, ...]
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
 class Unreadable(StoreError):
@@ -127,7 +126,7 @@ def dump(entry: Stored, path: Path = (), prompt: Message | None = None) -> str:
             fields = "reserved", earlier
         case Note(data):
             fields = "note", data
-    return _encode(fields)
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
 def load(text: str, prompt: Message | None) -> tuple[Stored, Path]:

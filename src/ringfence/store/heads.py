@@ -132,7 +132,8 @@ class Row(NamedTuple):
         return Head(key, *self[1:5], data, self.expires > now, self.due <= now)
 
 
-compact = json.JSONEncoder(separators=(",", ":")).encode
+def compact(data: dict[str, Any]) -> str:
+    return json.dumps(data, separators=(",", ":"))
 
 
 def changed(row: Row | None, change: Change, now: float, number: Callable[[], int]) -> Row | None:
