@@ -72,11 +72,9 @@ class DurableRuns(Shared):
     ) -> None:
         if not isinstance(store, Store):
             raise UsageError("DurableRuns takes a Store. Pass open_store(url), not the URL.")
-        check_limit("lease", -1 if lease is None else lease, whole=False)
-        check_limit("keep", -1 if keep is None else keep, whole=False)
-        check_limit("max_runs", max_runs or 0, least=1)
-        if not lease:
-            raise UsageError("lease is 0, so no worker could hold a run. Use 10, or at least 1.")
+        check_limit("lease", lease, whole=False, required=True, zero=False)
+        check_limit("keep", keep, whole=False, required=True)
+        check_limit("max_runs", max_runs, least=1, required=True)
         books = Books(store, lease)
         if not books.journals.keeps_entries:
             raise UsageError(
@@ -169,7 +167,7 @@ class DurableRuns(Shared):
         """This owner's latest runs, newest first."""
         if status is not None and status not in get_args(Status):
             raise UsageError(f"status is {status!r:.40}. Use queued, running, waiting or ended.")
-        check_limit("limit", limit or 0, least=1)
+        check_limit("limit", limit, least=1, required=True)
         return await self._reader.list(owner_of(ctx), status, limit)
 
     async def wait(self, ctx: RequestContext, id: str) -> DurableRun:
@@ -185,7 +183,7 @@ class DurableRuns(Shared):
 
         The reading may outlive `ctx`. A run that is not there raises at the first read.
         """
-        check_limit("after", -1 if after is None else after)
+        check_limit("after", after, required=True)
         return self._reader.events(key_of(ctx, id), after)
 
     async def decide(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any, ParamSpec, Self, TypeVar
 
+from ringfence._runtime.checks import check_limit
 from ringfence.errors import ConflictError, LimitError, StoreError, UsageError
 
 P = ParamSpec("P")
@@ -86,8 +87,7 @@ class Store(ABC):
             limit: The most records to return.
         """
         self._check(owner, kind, prefix, after)
-        if type(limit) is not int or not 0 < limit < 2**63:
-            raise UsageError(f"limit cannot be {limit!r:.40}. Give a whole number, 1 or more.")
+        check_limit("limit", limit, least=1, required=True)
         # NUL is the least character, so this is the least id that both conditions allow.
         return self._list(owner, kind, prefix, max(prefix, after + "\0"), limit)
 

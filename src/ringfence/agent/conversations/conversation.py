@@ -49,7 +49,7 @@ class Conversation:
             raise UsageError(f"The conversation id is {id!r:.40}. Use 1 to 200 characters of text.")
         if store is not None and not isinstance(store, Store):
             raise UsageError("The first argument is a store. To name one, write Conversation(id=).")
-        check_limit("lease", -1 if lease is None else lease, whole=False)
+        check_limit("lease", lease, whole=False, required=True)
         # Copies, since one list of examples may start many owners' conversations.
         value = Carried(tuple(map(own_copy, check_history(messages))))
         self._kept = Kept(store, id or urandom(12).hex(), value, lease)
