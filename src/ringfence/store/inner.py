@@ -22,11 +22,8 @@ from ringfence.store.heads import Change, Head, Held, Key, Lease, LeaseLost
 from ringfence.store.journal.backend import Backend, Job
 from ringfence.store.journal.committer import Committer
 from ringfence.store.journal.in_memory import InMemory
-from ringfence.store.journal.in_postgres import InPostgres
 from ringfence.store.journal.in_records import InRecords
-from ringfence.store.journal.in_sql import InSql
 from ringfence.store.memory import MemoryStore
-from ringfence.store.sql import SqlStore
 
 __all__ = [
     "CREDENTIALS",
@@ -210,6 +207,11 @@ def on_erase(store: Store, holder: T, forget: Callable[[T, str], object]) -> Non
 def _backend(store: Store) -> Backend:
     if isinstance(store, MemoryStore):
         return InMemory(store)
+    # Here, so that `import ringfence` loads nothing of SQL.
+    from ringfence.store.journal.in_postgres import InPostgres
+    from ringfence.store.journal.in_sql import InSql
+    from ringfence.store.sql import SqlStore
+
     if isinstance(store, SqlStore) and store._extended:
         return InSql(store) if store._committers == 1 else InPostgres(store)
     return InRecords(store)
