@@ -19,10 +19,12 @@ async def test_a_run_is_lost_as_its_call_is_stored(tmp_path, loss):
     with open_store(url) as here, open_store(url) as there:
         runs, log, commit = DurableRuns(here, [agent]), journals(there), journals(here).commit
 
+        lost = []
+
         async def losing(change):
             if not any(entry.startswith('["call"') for entry in change.entries):
                 return await commit(change)
-            journals(here).commit = commit
+            lost.append(change)
             if loss == "taken over":
                 await log.commit(Change(key=KEY, lease=log.lease(KEY, 30), force=True))
                 return await commit(change)
@@ -36,6 +38,7 @@ async def test_a_run_is_lost_as_its_call_is_stored(tmp_path, loss):
         await runs.start(ada(), agent, "go", id="r")
         journals(here).commit = losing
         run = await runs.resume(ada(), "r")
+    assert len(lost) == 1
     assert (paid, "call: refund" in run.transcript()) == ([], loss == "frozen")
 
 

@@ -306,7 +306,7 @@ class Quota:
         (lambda s, r: DurableRuns("memory:", []), "open_store"),
         (lambda s, r: DurableRuns(s, ECHO), r"\[agent\]"),
         (lambda s, r: DurableRuns(s, [ECHO, Agent()]), "Two agents"),
-        (lambda s, r: DurableRuns(s, [], lease=0), "Use 10"),
+        (lambda s, r: DurableRuns(s, [], lease=0), "above 0"),
         (lambda s, r: r.start(ada(), Agent(), "go"), "agents="),
         (lambda s, r: r.start(RequestContext(), ECHO, "go"), "owner="),
         (lambda s, r: r.start("ada", ECHO, "go"), "RequestContext"),
