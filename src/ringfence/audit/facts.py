@@ -37,12 +37,13 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, blank, bounded, class-default, closure, default, expires, inherited,
-    # instance, mutable-default, object-default, remembers, weak. Modules: command, example,
-    # package, test. Functions: app-factory, async, awaits, clock, decorator, compares, factory,
-    # finally, holds-context, holds-token, returned, yields, and what the scanner reads from their
-    # decorators. Classes: called-early (at module level), called-late, cloned, hosted,
-    # one-instance, singleton (kept in a global).
+    # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign,
+    # given NAME (a container, as that keyword), inherited, instance, mutable-default,
+    # object-default, remembers, weak. Modules: command, example, package, test. Functions:
+    # app-factory, async, awaits, clock, cloned, decorator, compares, factory, finally,
+    # holds-context, holds-token, returned, yields, and what the scanner reads from their
+    # decorators. Classes: called-early (at module level), called-late, cloned, dataclass, hosted,
+    # one-instance, per-use (such as a database's record), singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
     hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
     parameters: Sequence[Value] = ()
@@ -144,6 +145,7 @@ class Facts:
     classes: list[Symbol] = field(default_factory=list)
     tokens: list[tuple[str, Use, Use]] = field(default_factory=list)  # Taken, and given back.
     contexts: list[tuple[str, Use]] = field(default_factory=list)  # Open at a `yield`.
+    names: list[tuple[str, Use]] = field(default_factory=list)  # Constant, for a file or a chat.
 
     def extend(self, more: Facts) -> None:
         for name in self.__slots__:

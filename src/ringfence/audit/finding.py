@@ -135,12 +135,14 @@ class Finding:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """In rank order. Many findings of one writer or one name must not hide the others."""
+    """In rank order. Many findings of one writer, owner, name or source must not hide others."""
     seen: Counter[object] = Counter()
     found = []
     for each in sorted(findings, key=attrgetter("rank")):
-        kin = [(each.severity, *(at.function for at in each.writers[:1]))]
+        kin: list[object] = [(each.severity, *(at.function for at in each.writers[:1]))]
         kin.append((each.severity, each.rule, each.name.rpartition(".")[2]))
+        kin.append((each.severity, each.file, each.name.rpartition(".")[0]))
+        kin += [(each.severity, step.place, step.text) for step in each.flow[:1]]
         found.append(replace(each, weight=each.weight - max(2, *map(seen.__getitem__, kin)) + 2))
         seen.update(kin)
     return sorted(found, key=attrgetter("rank"))

@@ -135,7 +135,11 @@ class Aliases:
         writes = [use for use in symbol.uses if isinstance(use, Write) and not use.ref]
         if any(use.builds_table and use.scope.short != "__init__" for use in writes):
             return None, ()
-        return None, [Node(*same, node.inside) for use in writes for same in use.same]
+        held = [Node(*same, node.inside) for use in writes for same in use.same]
+        if symbol.parent and "dataclass" in symbol.parent.marks:  # It keeps what it is given.
+            given = self._graph.given_as_field(symbol)
+            held += [Node(*same, node.inside, call) for call, each in given for same in each.same]
+        return None, held
 
     def is_unused_default(self, symbol: Symbol) -> bool:
         if "default" not in symbol.marks or not symbol.parent:

@@ -33,6 +33,7 @@ class CallGraph:
         self.program = program
         self.callers: dict[Symbol, list[Call]] = defaultdict(list)
         self.made_in: dict[Symbol, list[Call]] = defaultdict(list)  # Each function's own calls.
+        self.sites: dict[Symbol, list[Call]] = defaultdict(list)  # Where each class is called.
         self.guessed: set[Call] = set()
         self.subclasses: dict[Symbol, list[Symbol]] = defaultdict(list)
         self._methods: dict[str, list[Symbol]] = defaultdict(list)
@@ -76,6 +77,8 @@ class CallGraph:
             if not ref
         }
         for call in facts.calls:
+            if call.made and "test" not in call.scope.module.marks:
+                self.sites[call.made].append(call)
             if call.made and call.scope.short != "<main>":
                 late = "singleton" if call in kept else "called-late"
                 call.made.marks.add("called-early" if call.scope.kind == "module" else late)
@@ -191,6 +194,15 @@ class CallGraph:
     def names(self, call: Call, function: Symbol) -> bool:
         """Whether a call names this function, and does not only reach it through some object."""
         return any(self.program.resolve(*each) == (function, ()) for each in call.same)
+
+    def given_as_field(self, field: Symbol) -> Iterator[tuple[Call, Argument]]:
+        """Each argument that fills a field of a class with no `__init__`, such as a dataclass."""
+        cls = field.parent or field
+        if "annotated" in field.marks and "__init__" not in cls.members:
+            fields = [name for name, each in cls.members.items() if "annotated" in each.marks]
+            keys = field.short, None if cls.refs else fields.index(field.short)
+            for call in self.sites.get(cls, ()):
+                yield from ((call, each) for each in call.arguments if each.key in keys)
 
     def passed(self, parameter: Value) -> Iterator[tuple[Call, Argument]]:
         """Each argument that may fill a parameter."""

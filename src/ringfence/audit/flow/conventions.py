@@ -15,7 +15,7 @@ _HOSTED_BASES = re.compile(
     r"HTTPBearer|HTTPBasic|OAuth2\w+Bearer|APIKey(Header|Query|Cookie)|ContextDecorator|\w*Spider"
     r"|AuthenticationBackend|SpanProcessor|CustomLogger|LitAPI|BasePredictor"
 )
-_HOSTED_BY = frozenset({"celery.Task", "logging.Filter", "logging.Formatter", "template.Node"})
+_HOSTED_BY = frozenset({"logging.Filter", "logging.Formatter", "template.Node"})
 _HOSTED_CALLS = (
     frozenset({"scope", "receive", "send"}),
     frozenset({"environ", "start_response"}),
@@ -34,7 +34,7 @@ BUILT_ONCE = re.compile(
 )
 PER_REQUEST = re.compile(
     r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
-    r"|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder)$"
+    r"|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder|Result)$"
 )
 
 
@@ -69,7 +69,7 @@ def _in_full(cls: Symbol, base: Ref) -> str:
     """A base class with its module, however it was imported."""
     first = cls.module.members.get(base[0])
     steps = (*first.refs[0], *base[1:]) if first and first.kind == "alias" else base
-    return "celery.Task" if steps[-1] == "Task" and "celery" in steps else ".".join(steps[-2:])
+    return ".".join(steps[-2:])
 
 
 def _decorates(method: Symbol) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from enum import IntEnum
 
 from ringfence.audit.facts import (
@@ -33,15 +34,13 @@ _COPIES = re.compile(r"copy|clone")
 class Lifetimes:
     def __init__(self, graph: CallGraph, phases: Phases, facts: Facts) -> None:
         self._graph, self._phases = graph, phases
-        self._sites: dict[Symbol, list[Call]] = defaultdict(list)
+        self._sites = graph.sites
         self._kept: dict[object, Write] = {}
         self._held: dict[Symbol, list[Symbol]] = defaultdict(list)
         self._own: dict[Symbol, Life] = {}
         self._family: dict[Symbol, Life] = {}
         for call in facts.calls:
-            if call.made and "test" not in call.scope.module.marks:
-                self._sites[call.made].append(call)
-            elif call.name in ("Singleton", "ThreadSafeSingleton") and call.arguments:
+            if call.name in ("Singleton", "ThreadSafeSingleton") and call.arguments:
                 for each in call.arguments[0].same:  # An injector makes it, once.
                     if made := graph.program.resolve(*each)[0]:
                         made.marks.add("one-instance")
@@ -123,16 +122,18 @@ class Lifetimes:
 
     def _judge(self, cls: Symbol) -> Life:
         sites = self._sites.get(cls, ())
-        # An example makes its objects once because it has one user.
-        shown = {c for c in sites if "example" in c.scope.module.marks - cls.module.marks}
-        lives = {min(self._site(c), Life.LIKELY if c in shown else Life.LONG) for c in sites}
+        lives = self._lives(sites, cls)
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG
         maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
         if maker and any(map(is_request, maker.parameters)) and lives != {Life.LONG}:
             return Life.SHORT
-        if any(call.scope.parent is cls and _COPIES.search(call.scope.short) for call in sites):
+        if any("per-use" in each.marks for each in lineage) and Life.LONG not in lives:
+            return Life.SHORT
+        copiers = [call.scope for call in sites if call.scope.parent is cls]
+        copiers += [each for c in lineage for each in c.members.values() if "cloned" in each.marks]
+        if any(_COPIES.search(each.short) for each in copiers):
             return Life.UNKNOWN  # It makes a new one of itself, as for each run.
         if Life.LONG in lives:
             if lives <= {Life.LONG, Life.LIKELY}:
@@ -154,11 +155,18 @@ class Lifetimes:
         named = Life.LIKELY if any(map(BUILT_ONCE.search, names)) or serves(cls) else Life.UNKNOWN
         return max(named, min(held, Life.LIKELY), *lives)
 
+    def _lives(self, calls: Sequence[Call], called: Symbol, depth: int = 2) -> set[Life]:
+        """An example has one user, so the way that it makes its objects proves little."""
+        shown = {c for c in calls if "example" in c.scope.module.marks - called.module.marks}
+        lives = {self._site(c, depth) for c in calls if c not in shown}
+        lasting = called.kind == "class" and any(self._site(c, depth) > Life.UNKNOWN for c in shown)
+        return lives | {Life.LIKELY} if lasting else lives
+
     def _may_last(self, call: Call) -> bool:
         kept = self._kept.get(call)
         return call.escapes and not (kept and (KEY in kept.ref or call.scope.short in CONSTRUCTORS))
 
-    def _site(self, call: Call, depth: int = 2) -> Life:
+    def _site(self, call: Call, depth: int) -> Life:
         """How long the object lives that this call makes."""
         scope, kept = call.scope, self._kept.get(call)
         serving = self._phases.serving.get(scope, Caller.NONE)
@@ -175,7 +183,7 @@ class Lifetimes:
             return min(self.of(scope.parent), most) if call.escapes else Life.SHORT
         callers = self._graph.callers.get(scope, [])
         if depth and callers and (call, ()) in scope.returns:  # A factory: its callers decide.
-            lives = {self._site(each, depth - 1) for each in callers[:20]}
+            lives = self._lives(callers[:20], scope, depth - 1) or {Life.UNKNOWN}
             return Life.UNKNOWN if {Life.SHORT, Life.LONG} <= lives else max(lives)
         if call.escapes and scope in self._phases.starting and serving < Caller.REQUEST:
             return Life.LONG if serving < Caller.LIKELY else Life.LIKELY

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ringfence.audit.facts import ITEMS, READS, SUPER, WRAP, Ref, Symbol, Use, Value
+from ringfence.audit.facts import ITEMS, KEY, READS, SLOT, SUPER, WRAP, Ref, Symbol, Use, Value
 from ringfence.audit.flow.single import is_local, is_single
 from ringfence.audit.flow.stars import Stars
 
@@ -18,7 +18,9 @@ _PLAIN_BASES = re.compile(r"object|ABC|Generic|Protocol|\w*(Exception|Error|View
 # Objects of other packages that are one for the process. Others, such as `flask.g`, may not be.
 _PROCESS_WIDE = frozenset({"environ", "settings", "current_app"})
 # In a class's body, other calls declare a field or make a descriptor.
-_AN_INSTANCE = re.compile(r"(?!\w*(Field|Column|Key|Attr|Attribute|Property|Var)$)[A-Z]\w*|local")
+_AN_INSTANCE = re.compile(
+    r"(?!\w*(Field|Depends|Column|Key|Attr|Attribute|Property|Var)$)[A-Z]\w*|local"
+)
 _Found = tuple[Symbol | None, Ref]
 
 
@@ -116,7 +118,11 @@ class Program:
         if op in READS:
             return owner, rest
         if owner and rest and "property" in owner.marks:
-            return self._behind(owner, rest)
+            owner, rest = self._behind(owner, rest)
+            if owner and owner.kind != "function":
+                return owner, rest
+        if owner and owner.kind == "function" and rest[1:] and isinstance(root, Value):
+            owner = None  # A property that gives an object from somewhere else.
         if (
             isinstance(root, Symbol)
             and root.kind == "class"
@@ -146,6 +152,11 @@ class Program:
             made = owner.add(rest[0], "value", use.line)
             made.file = use.scope.file
             return owner.members.setdefault(rest[0], made), ()
+        if (
+            owner.kind == "class" and KEY not in rest and rest[1:2] == (SLOT,)
+        ):  # An inherited table.
+            made = replace(owner.add(rest[0], "container", use.line), file=use.scope.file)
+            return owner.members.setdefault(rest[0], made), rest[1:]
         return owner, rest
 
     def _behind(self, getter: Symbol, rest: Ref) -> _Found:
@@ -199,7 +210,7 @@ class Program:
                 return (None, ()) if on_instance and at.kind == "class" else (at, steps[index:])
             if "instance" in member.marks:
                 return member, steps[index + 1 :]
-            at = member
+            at, on_instance = member, on_instance and member.kind != "class"
         return (None if on_instance and at.kind == "class" else at), ()
 
     def _import(self, module: Symbol, name: str) -> Symbol:

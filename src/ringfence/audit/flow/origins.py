@@ -22,7 +22,7 @@ from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.calls import CallGraph, filling
 from ringfence.audit.flow.conventions import PER_REQUEST
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
-from ringfence.audit.flow.phases import IDENTITY, Caller, Phases, is_data, says_who
+from ringfence.audit.flow.phases import IDENTITY, Caller, Phases, is_data, is_installed, says_who
 from ringfence.audit.flow.spread import Trail, spread
 
 _AMBIENT_CALL = re.compile(
@@ -137,10 +137,12 @@ class Origins:
             ]
         caller = self._phases.entering(node)
         # An option of a public function, that none of the project's calls gives, is for its users.
-        if not caller and function.short[0] != "_" and self._graph.callers.get(function):
-            if function in self._phases.serving and not passed:
+        public = function.short[0] != "_" and "start-up" not in function.marks
+        if not caller and public and self._graph.callers.get(function):
+            block = "one-context" in function.marks and not any(passed)
+            if function in self._phases.serving and (block or not passed):
                 caller = Caller.UNSEEN
-            elif is_data(node) and _is_exported(function):
+            elif is_data(node) and _is_exported(function) and not is_installed(node):
                 early = function in self._phases.starting and function not in self._phases.serving
                 caller = Caller(says_who(node) or not early)
         if caller:

@@ -25,9 +25,9 @@ _REQUEST_TYPE = re.compile(
     r"|(Run|Tool|Request|Invocation)Context(Wrapper)?|ToolRuntime"
 )
 _WHO = r"user(name)?|tenant|customer|owner|principal|(session|chat|conversation|account)_?(id|key)"
-_PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
+PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
 IDENTITY = re.compile(
-    rf"{_PERSON.pattern}|(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
+    rf"{PERSON.pattern}|(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
 )
 # What an application is put together from. Whoever passes one of these is not a request.
 _PART = re.compile(
@@ -35,18 +35,22 @@ _PART = re.compile(
     r"|factory|hook|plugin|module|blueprint|router|logger)"
     r"|Callable|Flask|FastAPI|Starlette|\w*Settings"
 )
+_SERVICE = re.compile(
+    r"(?i)\w*(manager|mgr|registry|provider|runner|service|store|engine|pool|executor|backend|bus"
+    r"|broker|scheduler|dispatcher|exporter|validator)"
+)
 # What an uncalled function of such a name builds is taken to last. What it is given is judged as
 # under any other name.
 _HOOK = re.compile(
     r"(?i)(^|_)(\w{0,2}register|config(ure)?|setup|set_up|init(iali[sz]er?)?|(un)?install|startup"
     r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
-    r"|set_default|set_global|for_tests?|for_testing|ready|(create|make|build)_(app|server))(_|$)"
+    r"|set_default|set_global|for_tests?|for_testing|ready|mount|(create|make|build)_(app|server))(_|$)"
 )
 _KIND = re.compile(
     r"(\w+_)?(model|provider|engine|backend|kind|type|cls|lang(uage)?|locale|region|url|host)"
     r"(_(name|id|path))?|(agent|tool|template|prompt)_(name|id)|(\w+_)?(path|filename)"
 )
-_AT_IMPORT = ("__init_subclass__", "__set_name__")
+_AT_IMPORT = ("__init_subclass__", "__pydantic_init_subclass__", "__set_name__")
 
 
 def is_request(parameter: Value) -> bool:
@@ -67,13 +71,23 @@ def says_who(parameter: Value) -> bool:
 
 
 def _is_a_person(parameter: Value) -> bool:
-    named = _PERSON.fullmatch(parameter.name) and not parameter.name.endswith("name")
+    named = PERSON.fullmatch(parameter.name) and not parameter.name.endswith("name")
     return bool(named) or is_request(parameter)
 
 
 def is_data(parameter: Value) -> bool:
-    names = (parameter.name, *parameter.hint[-1:])
-    return parameter.kind == "parameter" and not any(map(_PART.fullmatch, names))
+    return parameter.kind == "parameter" and not _names(_PART, parameter)
+
+
+def is_installed(parameter: Value) -> bool:
+    """Whether it is all that a plain setter takes, and is what an application builds once."""
+    function = parameter.scope
+    alone = sum(each.kind == "parameter" for each in function.parameters) == 1
+    return alone and not function.results and _names(_SERVICE, parameter)
+
+
+def _names(form: re.Pattern[str], parameter: Value) -> bool:
+    return any(map(form.fullmatch, (parameter.name, *parameter.hint[-1:])))
 
 
 def is_metaclass(owner: Symbol | None) -> bool:
@@ -137,7 +151,9 @@ class Phases:
             if function.kind == "function":
                 onward += self._inner.get(function, ())
             for each in onward:
-                if at_start and self._roots.get(each, 0) > Caller.UNSEEN:
+                # An example runs the project's work once, which does not make it start-up.
+                shown = at_start and "example" in function.module.marks - each.module.marks
+                if shown or (at_start and self._roots.get(each, 0) > Caller.UNSEEN):
                     continue
                 if each not in seen and each not in done:
                     seen.add(each)
@@ -158,7 +174,12 @@ class Phases:
                 marks.add("one-context")
                 return Caller.NONE if "cached" in marks else Caller.REQUEST
             beside = call.manner == "spawned" or ("async" in marks and call.manner == "plain")
-            if beside and takes and "one-context" not in marks and call not in self._graph.guessed:
+            if (
+                beside
+                and takes
+                and not marks & {"one-context", "start-up"}
+                and call not in self._graph.guessed
+            ):
                 return Caller.LIKELY
         sure = (each for each in calls if each not in self._graph.guessed)
         if (
@@ -214,6 +235,8 @@ class Phases:
             and IDENTITY.fullmatch(name)
         ):
             return Caller.LIKELY
+        if level == Caller.UNSEEN and is_installed(parameter):
+            return Caller.NONE
         if level and any(map(is_request, function.parameters)):
             return Caller.REQUEST
         return level if level == Caller.REQUEST or is_data(parameter) else Caller.NONE

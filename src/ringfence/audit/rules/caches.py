@@ -10,20 +10,23 @@ from ringfence.audit.facts import (
     Call,
     Source,
     Symbol,
+    Use,
     Value,
     Write,
     parameters_in,
 )
 from ringfence.audit.finding import Finding, Step, finding, place
+from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
-from ringfence.audit.flow.phases import Caller, says_who
+from ringfence.audit.flow.phases import IDENTITY, PERSON, Caller, says_who
 from ringfence.audit.rules.shapes import State
 from ringfence.audit.rules.stores import Leak, Store
 
 _LOOKS_UP = re.compile(r"a?get\w*|lookup")
-_FILLS = re.compile(r"a?set(ex)?|put|add|store|register")
+_FILLS = re.compile(r"a?(get_or_)?set(ex)?|put|add|store|register")
+_QUERY = frozenset({"GET", "args", "query", "query_params", "path", "url", "get_full_path"})
 _A_CACHE = re.compile(r"(?i)cache|redis|registry|pool")
 
 
@@ -31,11 +34,10 @@ def leak(
     analysis: Analysis, store: Store, state: State, way: Way | None, caller: Caller
 ) -> Leak | None:
     write, symbol = store.write, store.symbol
-    if store.way or not write.keys:
+    if not write.keys:
         return None
     readers = analysis.readers.of(symbol, ())
     in_key = parameters_in(write.keys)
-    missing = parameters_in(write.inputs) - in_key
     # The value is made from the current request or for an instance's holder, and the key is not.
     held = way and way.origin.personal and way.origin.scope.short in CONSTRUCTORS
     unseen = (held or (way and way.is_ambient)) and in_key.issuperset(write.keys)
@@ -43,8 +45,8 @@ def leak(
         store.life > Life.UNKNOWN
         and store.ref == (KEY,)
         and state.is_lazy(write)
-        and not any(map(says_who, in_key))
-        and (unseen or any(map(says_who, missing)))
+        and not _says_who(write.keys)
+        and (unseen or _says_who(write.inputs))
         and any(use.scope is write.scope for use in readers)
     )
     returned = (analysis.program.resolve(*each) for each in write.scope.returns)
@@ -74,24 +76,44 @@ def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
             continue
         if _LOOKS_UP.fullmatch(call.name):
             looked.add((call.scope, owner))
-        elif (
-            _FILLS.fullmatch(call.name) and (call.scope, owner) in looked and _leaves_out_who(call)
-        ):
+        if _FILLS.fullmatch(call.name) and (call.scope, owner) in looked and _leaves_out_who(call):
             name = _table(call) or f"{owner[-1]} in {call.scope.name}"
             yield finding("incomplete-key", "medium", name, call, [call], [], weight=6)
 
 
 def _leaves_out_who(call: Call) -> bool:
     given = {each.key: each.inputs for each in call.arguments}
-    key, value = _made_from(given.get(0, ())), _made_from(given.get(1, ()))
-    return any(map(says_who, value)) and not any(map(says_who, key))
+    return _says_who(given.get(1, ())) and not _says_who(given.get(0, ()))
 
 
-def _made_from(sources: Sequence[Source]) -> set[Value]:
-    """An object that is being built is made from all that its constructor takes."""
-    own = [each for each in sources if isinstance(each, Value) and each.kind == "self"]
-    taken = (each.scope.parameters for each in own if each.scope.short in CONSTRUCTORS)
-    return parameters_in(sources).union(*taken)
+def _says_who(sources: Sequence[Source]) -> bool:
+    """Whether they are computed from a caller's identity, and not only from what was asked for."""
+    pending = list(sources)
+    seen: set[Source] = set()
+    for each in pending:
+        if each in seen or len(seen) > 200:
+            continue
+        seen.add(each)
+        if isinstance(each, Use):
+            own = [each.symbol.short] if each.symbol and "instance" in each.symbol.marks else []
+            names = (name.strip("_") for name in (*own, *each.ref[:3]))
+            mine = isinstance(each.root, Value) or ambient(each)
+            if mine and any(map(PERSON.fullmatch, names)):
+                return True
+        elif each.kind in ("parameter", "injected"):
+            if says_who(each):
+                return True
+        elif each.kind == "self":  # An object that is being built has all that it was given.
+            pending += each.scope.parameters[1:] if each.scope.short in CONSTRUCTORS else ()
+        elif not _is_a_query(each):
+            pending += each.inputs
+    return False
+
+
+def _is_a_query(value: Value) -> bool:
+    """Whether it is read from a request's address, under a name that is no one's identity."""
+    asked = (ref[0] in _QUERY for root, ref in value.same[:1] if ref and root.kind == "parameter")
+    return not IDENTITY.fullmatch(value.name) and any(asked)
 
 
 def _table(call: Call) -> str:
@@ -126,3 +148,10 @@ def memoized(analysis: Analysis, functions: list[Symbol]) -> Iterator[Finding]:
                 Step("read", f"read by {c.scope.name}, for any request", place(c)) for c in callers
             ]
             yield replace(made, flow=(*way.steps(), kept, *read[:1]))
+
+
+def pages(analysis: Analysis) -> Iterator[Finding]:
+    """Views that need a login, and whose reply is cached under the address alone."""
+    for view in analysis.facts.functions:
+        if view.marks & {"page-cached", "login", "varies"} == {"page-cached", "login"}:
+            yield finding("incomplete-key", "medium", view.name, view, [], [], weight=6)

@@ -34,6 +34,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     found = list(stores(analysis))
     cached = [each for each in analysis.facts.functions if caches.keeps_result(analysis, each)]
     inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
+    inputs += (each.write.conditions for each in found if each.life == Life.LONG)
     analysis.origins.trace(source for each in inputs for source in each)
     leaks: dict[_Key, list[Leak]] = defaultdict(list)
     judge = Judge(analysis, state_of)
@@ -67,7 +68,9 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
             yield from libraries.remembered(analysis, symbol)
     yield from defaults.handed_out(analysis)
     yield from caches.memoized(analysis, cached)
+    yield from caches.pages(analysis)
     yield from caches.filled_by_calls(analysis)
+    yield from libraries.fixed_names(analysis)
     yield from libraries.pushed(analysis)
     yield from threads.unreset(analysis)
     yield from timing.late_counts(analysis)
@@ -129,7 +132,8 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
     example = "example" in store.write.scope.module.marks
-    if example and severity == "high" and best.way and best.way.caller < Caller.REQUEST:
+    served = best.way and (best.way.is_ambient or "handler" in best.way.origin.scope.marks)
+    if example and severity == "high" and best.way and not served:
         severity = "medium"  # It may be a script, which serves nobody.
     weight = best.weight - 6 * example
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
@@ -160,7 +164,9 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     caller = max((way.caller for way in ways if way), default=Caller.NONE)
     # A weak table's entries belong to their keys, and go with them.
     mild = "weak" in symbol.marks or _WARN_ONCE.search(symbol.short)
-    if mild or not serving or (state.expires and _is_cache(state)):
+    # With nothing from a caller, a function that takes no arguments loads the same entries again.
+    loads = not caller and shape.rule != "unlocked-cache" and {*map(_loads, shape.causes)} == {True}
+    if mild or loads or not serving or (state.expires and _is_cache(state)):
         severity = "low"
     # One function leaves a request's value for another to collect, under a key that may repeat.
     takers = {use.scope for use in state.drops if use.method == "pop"}
@@ -169,6 +175,11 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     return finding(
         shape.rule, severity, symbol.name, symbol, state.writes, state.reads, weight=weight
     )
+
+
+def _loads(use: Write) -> bool:
+    takes = any(each.kind == "parameter" for each in use.scope.parameters)
+    return use.op == "grow" and use.method in ("", "update") and not (takes or use.given)
 
 
 def _is_cache(state: State) -> bool:

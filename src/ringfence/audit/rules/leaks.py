@@ -4,20 +4,18 @@ import re
 from collections.abc import Callable
 
 from ringfence.audit.facts import CONSTRUCTORS, EACH, KEY, Call, Symbol, Use, Value, parameters_in
+from ringfence.audit.flow.aliases import is_constant
 from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.calls import filling
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import IDENTITY, Caller, is_request
+from ringfence.audit.flow.phases import IDENTITY, Caller, is_a_kind, is_request
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, notes, threads
 from ringfence.audit.rules.shapes import POOLING, State
 from ringfence.audit.rules.signs import Signs
-from ringfence.audit.rules.stores import Leak, Store
+from ringfence.audit.rules.stores import SETTINGS, Leak, Store
 
-# The keys of these name settings, so every request writes the same ones.
-_SETTINGS = re.compile(
-    r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|__dict__)$"
-)
 _CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat", "guess")
 
 
@@ -29,10 +27,15 @@ class Judge:
         write, symbol = store.write, store.symbol
         way = self._analysis.origins.of(write.inputs)
         given = store.way and isinstance(write.root, Value) and not is_request(write.root)
-        if given and parameters_in(write.inputs) == {write.root}:
+        itself = way and way.nodes[0] is write.root and write.root.kind == "self" and not store.way
+        given = given and not any(isinstance(each, Use) for each in write.inputs)
+        if (itself and "instance" in symbol.marks) or (
+            given and parameters_in(write.inputs) == {write.root}
+        ):
             return None  # What is made from the object itself is no caller's.
         caller = way.caller if way and write.op != "shrink" else Caller.NONE
-        if way and "instance" in symbol.marks and way.origin.scope.short in CONSTRUCTORS:
+        own = "instance" in symbol.marks and not store.of_class
+        if way and own and way.origin.scope.short in CONSTRUCTORS:
             caller = caller if caller == Caller.REQUEST else Caller.NONE  # It is a setting.
         if store.way:  # The object and the value must come from the same side of start-up.
             passers = [node.call.scope for node in store.way.nodes() if node.call]
@@ -51,10 +54,11 @@ class Judge:
         if write.method == "put":
             return self._queued(store, way, caller)
         tags = (way and way.personal) or store.ref[-1:] in (("addFilter",), ("addHandler",))
-        if state.is_safe and not (state.is_a_logger and tags):
+        binds = not store.ref and way and way.caller == Caller.REQUEST and way.distance < 2
+        if state.is_safe and not (state.is_a_logger and (tags or binds)):
             return threads.leak(self._analysis, store, state, way) if way else None
         names = [symbol.short, *(each for each in store.ref if each[0] != "[")]
-        settings = bool(_SETTINGS.search(names[-1]))
+        settings = bool(SETTINGS.search(names[-1]))
         if (
             write.method not in _CHANGES_IN_PLACE
             and not write.keys
@@ -67,9 +71,28 @@ class Judge:
         keys = store.ref[:-1] if pooled or settings else store.ref
         if keys[:1] == (KEY,) and store.ref[1:] and self._analysis.aliases.is_fixed(symbol):
             keys = keys[1:]
+        if keys == (KEY,) and (leak := self._under_a_constant(store, state)):
+            return leak
+        if KEY in keys and store.way:
+            return notes.leak(self._analysis, store, state)
         if KEY in keys:
             return caches.leak(self._analysis, store, state, way, caller)
         return self._unkeyed(store, state, way, caller, pooled and not settings)
+
+    def _under_a_constant(self, store: Store, state: State) -> Leak | None:
+        """What each request hands to a table's setter under the same key."""
+        write, graph = store.write, self._analysis.graph
+        if len(write.keys) != 1 or (key := write.keys[0]) not in write.scope.parameters:
+            return None
+        values = [each for each in parameters_in(write.inputs) if each.scope is write.scope]
+        for call, given in graph.passed(key) if isinstance(key, Value) else ():
+            named = (isinstance(each, Use) and each.symbol for each in given.inputs)
+            if graph.is_sure(call) and all(each and is_constant(each) for each in named):
+                passed = [given for each in values for given in filling(call, each)]
+                way = self._analysis.origins.of([s for given in passed for s in given.inputs])
+                if way and (way.personal or way.caller == Caller.REQUEST):
+                    return self._unkeyed(store, state, way, way.caller, False)
+        return None
 
     def _serving(self, use: Use) -> Caller:
         return self._analysis.phases.serving.get(use.scope, Caller.NONE)
@@ -110,12 +133,14 @@ class Judge:
             caller=caller,
             distance=distance,
             personal=bool((way and way.personal) or IDENTITY.fullmatch(symbol.short.strip("_"))),
-            setting=bool(way and (pooled or not store.ref) and _configures(way, pooled)),
+            setting="default" in symbol.short.lower()
+            or bool(way and (pooled or not store.ref) and _configures(way, pooled)),
             waits=waits and not lazy,
             reused=bool(later),
             handed=any(use.scope is not write.scope for use in later),
             # What is inside an object may be read by code that is not the project's.
-            read=bool(later or others or store.ref or store.way or (lazy and readers)),
+            read=bool(later or others or store.ref or store.way or (lazy and readers))
+            or (write.root.kind == "parameter" and "awaits" in write.scope.marks),
             working=working or self._analysis.lifetimes.is_a_callback(write.scope),
             merged=write.aliased and bool(store.ref),
             buffered=write.op == "count" and bool(later) and working,
@@ -138,7 +163,11 @@ class Judge:
             severity = "medium" if sure and symbol.short[0] != "_" else ""
         if write.op == "count" and not (write.method or later):
             return None  # It is a total, which is meant to be everyone's.
-        if severity == "high" and (write.method or write.op) in ("guess", "count"):
+        # A model that is loaded by its name is the same for everyone who asks for it.
+        built = lazy and any(isinstance(root, Call) for root, _ in write.same)
+        loads = built and way and isinstance(way.nodes[0], Value) and is_a_kind(way.nodes[0])
+        unsure = (write.method or write.op) in ("guess", "count")
+        if severity == "high" and (loads or unsure or aliases.is_unused_default(symbol)):
             severity = "medium"
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
@@ -163,9 +192,8 @@ def _configures(way: Way, pooled: bool) -> bool:
     if not isinstance(source, Value) or way.personal:
         return False
     names = "callback|listener|handler" if pooled else "config|cfg"
-    return ((source.optional or source.hint == ("*",)) and not pooled) or bool(
-        re.search(names, source.name)
-    )
+    option = source.optional or source.hint in (("*",), ("bool",))
+    return (option and not pooled) or bool(re.search(names, source.name))
 
 
 def _passers(way: Way | None) -> list[Symbol]:

@@ -16,7 +16,10 @@ _KEEPS = re.compile(
     r"|add_(user|ai)_message|save_context|set_(cookie|session)|sign_in\w*|fetch_token|addFilter"
 )
 # These most likely do.
-_MAY_KEEP = re.compile(r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_lora_weights")
+_MAY_KEEP = re.compile(
+    r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_lora_weights"
+    r"|(add|register)_(tool|prompt|resource|function|listener)|tool(_plain)?|system_prompt"
+)
 # These functions of other packages set something for the whole process.
 _PROCESS_SETTER = re.compile(
     r"chdir|putenv|setlocale|configure|set_(default|global)_\w+|setLog(RecordFactory|gerClass)"
@@ -67,7 +70,9 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
     keeps = _KEEPS.fullmatch(name) or ref[-2:] == ("cookies", "set")
     if name in ("get", "post", "request", "build_request", "stream"):
         return _cookies(analysis, call, root, ref)
-    guess = not keeps and len(call.arguments) == 1 and _MAY_KEEP.fullmatch(name)
+    # Under a key that no variable goes into, every caller writes the same entry.
+    slot = name == "set" and call.arguments[1:] and call.arguments[0][:2] == (0, ())
+    guess = not keeps and (slot or (len(call.arguments) == 1 and _MAY_KEEP.fullmatch(name)))
     if not (whole or keeps or guess or name in ("write", "put", "put_nowait")):
         return None
     write = Write(root, ref, "edit", call.line, call.scope, call.awaits, call.lock)
@@ -123,6 +128,14 @@ def pushed(analysis: Analysis) -> Iterator[Finding]:
             if isinstance(root, Call) and root.name == "app_context" and not root.escapes:
                 name = f"flask.g in {call.scope.name}"
                 yield finding("shared-container", "medium", name, call, [call], [], weight=4)
+
+
+def fixed_names(analysis: Analysis) -> Iterator[Finding]:
+    """Files and conversations that every request gives the same name."""
+    for name, use in analysis.facts.names:
+        if analysis.phases.serving.get(use.scope) == Caller.REQUEST and not use.lock:
+            name = f"{name} in {use.scope.name}"
+            yield finding("shared-container", "medium", name, use, [use], [], weight=4)
 
 
 def _source(root: Symbol | Value, name: str) -> Ref:

@@ -22,13 +22,17 @@ def is_working(function: Symbol) -> bool:
 def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
     write, symbol, scope = store.write, store.symbol, store.write.scope
     serving = analysis.phases.serving.get(scope, Caller.NONE)
-    if not serving or KEY in store.ref[:-1] or (scope.short in CONSTRUCTORS and not store.way):
+    building = scope.short in CONSTRUCTORS and not (store.way or store.of_class)
+    building = building and ("instance" in symbol.marks or not write.conditions)
+    if not serving or KEY in store.ref[:-1] or building:
         return None
     refreshes = {"clock", "compares"} <= scope.marks and not any(map(is_request, scope.parameters))
     if state.is_locked(write) or state.is_safe or (refreshes and "instance" not in symbol.marks):
         return None
     readers = analysis.readers.of(symbol, store.ref)
-    if serving > Caller.UNSEEN and _differs_by_caller(analysis, store, state, readers):
+    way = analysis.origins.of(write.conditions)
+    decides = bool(way and way.is_ambient and way.distance <= 1)  # The request at hand is tested.
+    if (decides or serving > Caller.UNSEEN) and _differs(analysis, store, state, readers, decides):
         return Leak(store, "medium", 2 * Caller.REQUEST, None, readers)
     if write.method == "clear":
         refilled = _is_refilled(analysis, store, state)
@@ -38,6 +42,11 @@ def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
             else None
         )
     if store.way and "default" in symbol.marks:
+        return Leak(store, "medium", serving, None, readers)
+    if store.way and serving > Caller.UNSEEN and _changes_an_argument(analysis, store):
+        return Leak(store, "medium", 0, None, readers)
+    merges = write.aliased and write.method in ("guess", "update") and "instance" in symbol.marks
+    if write.given and (store.of_class or merges):
         return Leak(store, "medium", serving, None, readers)
     if store.way or store.ref or write.op == "count" or state.is_lazy(write):
         return None
@@ -55,6 +64,20 @@ def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
     return None
 
 
+def _changes_an_argument(analysis: Analysis, store: Store) -> bool:
+    """Whether a request hands a shared container to a function, which changes it."""
+    write, serving = store.write, analysis.phases.serving
+    calls = [node.call for node in store.way.nodes() if node.call] if store.way else []
+    return (
+        store.life == Life.LONG
+        and store.symbol.kind == "container"
+        and not (write.symbol or write.lock or "clock" in write.scope.marks)
+        and "cache" not in store.symbol.short.lower()
+        and bool(calls)
+        and all(serving.get(each.scope, 0) > Caller.UNSEEN and not each.lock for each in calls)
+    )
+
+
 def _is_refilled(analysis: Analysis, store: Store, state: State) -> bool:
     """Whether the request that empties a table goes on to use it as its own."""
     write = store.write
@@ -66,7 +89,10 @@ def _is_refilled(analysis: Analysis, store: Store, state: State) -> bool:
     )
 
 
-def _differs_by_caller(analysis: Analysis, store: Store, state: State, readers: list[Use]) -> bool:
+def _differs(
+    analysis: Analysis, store: Store, state: State, readers: list[Use], decides: bool
+) -> bool:
+    """Whether what is kept differs from one caller to the next."""
     write, symbol, scope = store.write, store.symbol, store.write.scope
     handles = any(map(is_request, scope.parameters))
     elsewhere = any(use.scope is not scope for use in readers)
@@ -77,7 +103,7 @@ def _differs_by_caller(analysis: Analysis, store: Store, state: State, readers: 
         return handed_back and "instance" in symbol.marks and bool(parameters_in(write.inputs))
     if store.life < Life.LONG or (store.ref and write.method not in (*POOLING, "remove")):
         return False
-    if of_a_class and (any(map(is_request, tested)) or (handles and tested)):
+    if of_a_class and (decides or any(map(is_request, tested)) or (handles and tested)):
         return (symbol.short[0] != "_" or elsewhere) and not (write.op == "count" and elsewhere)
     # One step of a request leaves a note for a later one, such as when it began.
     noted = write.inputs and not store.ref and write.op == "rebind"

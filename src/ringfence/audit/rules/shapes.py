@@ -66,6 +66,11 @@ class State:
         symbol, program = self.symbol, self._analysis.program
         if self.is_a_logger:
             return True
+        classes = program.lineage(symbol) if symbol.kind == "object" else ()
+        for cls in (each for each in classes if "__setattr__" in each.members):
+            near = (*cls.module.members.values(), *cls.members.values(), *cls.inner.values())
+            if any(each.refs[0][-1:] == ("ContextVar",) for each in near if each.kind == "object"):
+                return True  # It hands its attributes on to the context.
         # A class of the project's own counts for what it extends, and not for its name.
         return any(
             _SAFE_TYPE.fullmatch(name)

@@ -43,7 +43,8 @@ class Signs:
             return ""
         weak = caller == Caller.UNSEEN or self.pooled or (life < Life.LONG and not self.personal)
         if self.distance > NEAR and weak:
-            return "medium" if self.buffered and life > Life.UNKNOWN else ""
+            plain = caller == Caller.REQUEST and not (self.pooled or self.lazy)
+            return "medium" if (self.buffered or plain) and life > Life.UNKNOWN else ""
         if life == Life.UNKNOWN:
             sure = caller == Caller.REQUEST or self.personal
             scratch = self.working and (self.waits or self.handed or caller == Caller.REQUEST)

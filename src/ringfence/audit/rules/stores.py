@@ -1,16 +1,32 @@
 """Finds each write that lands in something that may outlive the request."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Handle, Ref, Symbol, Use, Value, Write
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    ITEMS,
+    KEY,
+    SLOT,
+    Handle,
+    Ref,
+    Symbol,
+    Use,
+    Value,
+    Write,
+)
 from ringfence.audit.flow import aliases
 from ringfence.audit.flow.analysis import Analysis
-from ringfence.audit.flow.conventions import is_built_once
+from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
 from ringfence.audit.rules.libraries import setters
 
+# The keys of these name settings, so every request writes the same ones.
+SETTINGS = re.compile(
+    r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|attrs|__dict__)$"
+)
 _STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
 
@@ -41,7 +57,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
         use
         for use in (*writes, *setters(analysis))
         if use.scope.kind == "function" and "test" not in use.scope.module.marks
-        if use.op in _STORES or use.method == "concat" or (use.symbol and _may_leave_a_note(use))
+        if use.op in _STORES or use.method == "concat" or not use.symbol or _may_leave_a_note(use)
         if not use.symbol or use.symbol.kind in _VARIABLES
         if not (use.ref and use.ref[-1].startswith("__")) and not _calls_a_setter(use)
         if not (use.symbol and use.aliased and use.ref and aliases.is_constant(use.symbol))
@@ -66,7 +82,8 @@ def stores(analysis: Analysis) -> Iterator[Store]:
                     ref = aliases.steps_of(way) + (use.ref if symbol else use.ref[-1:])
                     if held.kind != "container" or ref[0] in ITEMS or "cached" in held.marks:
                         yield Store(use, held, ref, life, way)
-        if not symbol and not any(map(analysis.aliases.of, unsure[use])):
+        unknown = use in unsure and not any(map(analysis.aliases.of, unsure[use]))
+        if not symbol and unknown and use.op in _STORES:
             yield from _by_class(analysis, use)
         if not symbol or borrowed:
             continue
@@ -74,6 +91,9 @@ def stores(analysis: Analysis) -> Iterator[Store]:
             yield Store(replace(use, method=use.method or "guess"), table, use.ref, Life.LONG)
         elif _changes_the_class(use, symbol):
             yield Store(use, symbol, use.ref, Life.LONG, of_class=True)
+        elif unknown and not building and life_of(symbol) < Life.LIKELY and _is_lent(use, symbol):
+            ref = tuple(SLOT if each == KEY else each for each in use.ref)
+            yield Store(replace(use, method="guess"), symbol, ref, Life.LIKELY)
         elif not (building and "instance" in symbol.marks and not use.ref[1:]):
             yield Store(use, symbol, use.ref, life_of(symbol))
 
@@ -85,20 +105,44 @@ def _by_class(analysis: Analysis, use: Write) -> Iterator[Store]:
         return
     given = root.kind == "parameter" and not analysis.graph.callers.get(root.scope)
     given = given and bool(use.inputs) and not use.restores
+    lent = given or (root.kind == "parameter" and "awaits" in use.scope.marks and not use.restores)
     if cls := analysis.graph.class_of((root, ())):
         member, life = analysis.program.attribute(cls, ref[0]), analysis.lifetimes.of(cls)
+        single = "one-instance" in cls.marks
+        if single and not member:
+            member = cls.inner[ref[0]] = replace(
+                cls.add(ref[0], "value", use.line), marks={"instance"}
+            )
         if not member or member.kind not in _VARIABLES or "test" in cls.module.marks:
             return
         if "instance" not in member.marks:
             if ref[1:]:
                 yield Store(use, member, ref[1:], Life.LONG)
-        elif use.inputs and life >= (Life.LIKELY if given else Life.LONG) and root.kind != "call":
+        elif single:
+            yield Store(use, member, ref[1:], life)
+        elif use.inputs and root.kind != "call" and life >= (Life.LIKELY if lent else Life.LONG):
             yield Store(replace(use, method=use.method or "guess"), member, ref[1:], life)
     elif given and "awaits" in use.scope.marks and not use.method and is_built_once(root):
         made = root.scope.add(root.name, "object", use.line)
         made.marks.add("instance")
         made = root.scope.inner.setdefault(root.name, made)
         yield Store(replace(use, method="guess"), made, ref, Life.LIKELY)
+
+
+def _is_lent(use: Write, symbol: Symbol) -> bool:
+    """Whether it changes the settings of an object that its constructor was only lent."""
+    steps = [each for each in use.ref if each not in ITEMS]
+    merges = use.aliased and use.method == "update"
+    if not (merges or any(SETTINGS.search(each) or each == "auth" for each in steps[:1])):
+        return False
+    if "inherited" in symbol.marks:
+        return merges and bool(steps)
+    given = (same for each in symbol.uses[:50] if isinstance(each, Write) for same in each.same)
+    return any(
+        isinstance(root, Value) and root.kind == "parameter" and root.scope.short == "__init__"
+        for root, ref in given
+        if not ref and not PER_REQUEST.search(root.name.title())
+    )
 
 
 def _may_leave_a_note(use: Write) -> bool:
@@ -147,6 +191,9 @@ def _changes_the_class(use: Write, symbol: Symbol) -> bool:
     """Whether it changes, in place, a class's default that no instance ever replaces."""
     if symbol.short == "base_fields" and use.ref:  # A Django form copies only `fields`.
         return True
+    declared = symbol.parent and symbol.parent.members.get(symbol.short)
+    if declared and use.ref[1:] and f"given {use.ref[0]}" in declared.marks:
+        return "class-default" in symbol.marks  # Each instance's field has the same arguments.
     return (
         "class-default" in symbol.marks
         and "annotated" not in symbol.marks

@@ -27,7 +27,7 @@ def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | Non
             return None  # It was the thread's own already.
         way = given
     readers, sure = analysis.readers.of(symbol, store.ref), way.caller > Caller.UNSEEN
-    lazy = state.is_lazy(write) and not write.method
+    lazy = state.is_lazy(write) and not (write.method or "one-context" in write.scope.marks)
     if not sure and (lazy or not readers):
         return None  # It is the thread's own connection or buffer.
     if _in_a_task(analysis, write, 1) and sure and store.life > Life.UNKNOWN:

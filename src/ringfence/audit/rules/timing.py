@@ -3,12 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ringfence.audit.facts import CONSTRUCTORS, ITEMS, KEY, Call, Ref, Symbol, Use, Value, Write
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    ITEMS,
+    KEY,
+    WRAP,
+    Call,
+    Ref,
+    Symbol,
+    Use,
+    Value,
+    Write,
+)
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import is_request
 from ringfence.audit.flow.single import is_single
+from ringfence.audit.rules.shapes import POOLING
 
 # They give a generator one context to run in, from its first step to its last.
 _ONE_CONTEXT = ("isolated", "contextmanager", "asynccontextmanager", "Depends")
@@ -25,7 +37,8 @@ def held_across_yield(analysis: Analysis) -> Iterator[Finding]:
     held += [("high", name, [use]) for name, use in facts.contexts]
     for use in facts.uses:
         if use.op == "suspend" and use.symbol:
-            if "holds-context" in use.symbol.marks:
+            kinds = (*use.symbol.hint[-1:], *analysis.program.type_names(use.symbol))
+            if "holds-context" in use.symbol.marks or ("RequestContext" in kinds and not use.ref):
                 held.append(("high", "a with block", [use]))
             elif "holds-token" in use.symbol.marks:
                 held.append(("medium", "a with block", [use]))
@@ -40,14 +53,21 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
     """Each write that a function undoes after it has waited, with the write that undoes it."""
     first: dict[object, Write] = {}
     for use in analysis.facts.uses:
-        if not isinstance(use, Write) or "test" in use.scope.module.marks or KEY in use.ref:
+        if not isinstance(use, Write) or "test" in use.scope.module.marks:
             continue
-        swapped = first.setdefault((use.scope, use.symbol or use.root, use.ref), use)
+        # A table that is changed in place may be put back from a copy.
+        ref = use.ref[:-1] if use.method in POOLING else use.ref
+        if KEY in ref:
+            continue
+        swapped = first.setdefault((use.scope, use.symbol or use.root, ref), use)
         lent = not use.symbol and swapped.op == "rebind" and use.op in ("shrink", "reset")
         if not (use.restores or (lent and "finally" in use.scope.marks)):
             continue
         if swapped.restores or (swapped.lock and swapped.lock == use.lock):
             continue
+        copied = any(WRAP in ref for _, ref in use.same[:1])
+        if copied and any(each.line > swapped.line for each in use.inputs):
+            continue  # It was copied too late to be the old value.
         around = "async" in use.scope.marks and use.yields > swapped.yields
         if use.scope not in analysis.phases.serving:
             continue
@@ -101,7 +121,10 @@ def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator
         if key in counted or ("closure" in state.marks and not is_single(state)):
             continue
         if use.op == "limit":
-            if "clock" in use.scope.marks and ITEMS.union(["get"]).intersection(use.ref[:1]):
+            if "clock" in use.scope.marks and (
+                ITEMS.union(["get", "items"]).intersection(use.ref[:1])
+                or "cache" in state.short.lower()
+            ):
                 aged.add(state)
             checks[key] = at
         elif state in aged and use.op == "grow" and not getattr(use, "method", ""):

@@ -62,7 +62,7 @@ class Assignments(Expressions):
         elif name := global_named(target):
             handles = ((self.module, (name,)),)
         elif isinstance(target, ast.Subscript):
-            refills = isinstance(target.slice, ast.Slice) and isinstance(node, ast.Name)
+            refills = isinstance(target.slice, ast.Slice) and bool(node) and not is_blank(node)
             item = SLOT if refills or is_fixed(target.slice) else KEY
             handles = item_of(self.holder(target.value), item)
             start, aliased = len(self.seen), self.aliased

@@ -14,7 +14,6 @@ from ringfence.audit.facts import (
     Handles,
     Op,
     Ref,
-    Use,
     Value,
     either,
     item_of,
@@ -28,7 +27,7 @@ _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefaul
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
 _CHANGES = _GROW | SHRINK | _EDIT
 _COPIES = frozenset({"copy", "dict", "list", "reversed", "set", "sorted", "tuple"})
-_CLONES = frozenset({"copy", "deepcopy", "replace"})
+_CLONES = frozenset({"copy", "deepcopy", "model_copy", "replace"})
 _VIEWS = frozenset({"copy", "items", "values"})
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time", "utcnow"})
 # These call the function that they are given, with the arguments that follow it.
@@ -39,6 +38,8 @@ _SPECIAL = _COPIES | {"cast", "getattr", "hasattr", "next", "setattr", "super", 
 _SPECIAL |= {"delattr", "vars"}
 _STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
 _MOUNTS = re.compile(r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click")
+_SAVES = frozenset({"export", "imwrite", "save", "savefig", "to_csv", "to_excel"})
+_TELLS = re.compile(r"print|debug|info|chmod")
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
@@ -78,8 +79,13 @@ class Calls(Assignments):
                     each.manner = "awaited"
         elif frame.tokens and len(node.args) == 1 and _RETURN_TOKEN.fullmatch(name):
             self._give_back(dotted(node.args[0]), line)
-        if name in _CLONES and any(map(_is_self, (root for root, ref in _at(call, 0) if not ref))):
+        if name in _CLONES and any(
+            _is_self(root) and ref in ((), ("model_copy",)) for root, ref in _at(call, 0) or callee
+        ):
+            frame.symbol.marks.add("cloned")
             (frame.symbol.parent or frame.symbol).marks.add("cloned")
+        if frame.files or name == "open" or name in _SAVES:
+            self._note_files(name, node)
         found = None
         if method:
             found = self._method(node, call, tuple((root, ref[:-1]) for root, ref in callee))
@@ -121,8 +127,26 @@ class Calls(Assignments):
         frame = self.frame
         if (held := frame.tokens.get(token)) and held[2] < frame.yields:
             frame.symbol.marks.add("holds-token")
-            returned = Use(frame.symbol, (), "edit", line, frame.symbol, 0, 0)
-            self.facts.tokens.append((held[0], held[1], returned))
+            self.facts.tokens.append((held[0], held[1], self.here(line)))
+
+    def _note_files(self, name: str, node: ast.Call) -> None:
+        """Note a file that is written under a constant name, and then handed on."""
+        files = self.frame.files
+        for each in node.args[:2]:
+            if path := self._constant(each):
+                mode = self._constant(node.args[-1]) if node.args[1:] else ""
+                if each is node.args[0] and (
+                    mode in ("w", "wb") if name == "open" else name in _SAVES
+                ):
+                    files[path] = self.here(node.lineno)
+                elif path in files and not _TELLS.fullmatch(name):
+                    self.facts.names.append((path, files.pop(path)))
+
+    def _constant(self, node: ast.expr) -> str:
+        if isinstance(node, ast.Name) and node.id in self.frame.assigned:
+            once = not any(each.name == node.id for each in self.frame.replaced[:50])
+            node = self.frame.assigned[node.id] if once else node
+        return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
     def is_lock(self, ref: Ref) -> bool:
         return bool(LOCK.search(".".join(ref)) or self.locks.intersection(ref[-1:]))
@@ -139,7 +163,7 @@ class Calls(Assignments):
         elif name == "set" and self.frame.symbol.kind == "module" and any(map(is_container, args)):
             if variable := self.module.members.get(dotted(node)[0]):
                 variable.marks.add("mutable-default")  # Every context starts as a copy of this one.
-        elif name == "heappush":
+        elif name in ("heappush", "insort"):
             self.write(item_of(_at(call, 0), KEY), "grow", call.line, _stored(call, 1), "append")
         if name in ("get", "setdefault") and len(args) < 3 and not node.keywords:
             # The object may be a container, or have a `get` of its own.
@@ -160,6 +184,8 @@ class Calls(Assignments):
             match node.args:
                 case [ast.Dict([ast.expr() as key])] if name == "update" and not is_fixed(key):
                     write.method = "setdefault"  # One entry, under a key of its own.
+                case [_, _] if name == "insert":
+                    write.method = "append"  # A database's `insert` takes no position.
             if name == "setdefault" and call.arguments and call.arguments[0].key == 0:
                 write.keys = call.arguments[0].inputs
         if op == "grow" and isinstance(receiver := getattr(node.func, "value", None), ast.Name):
@@ -179,6 +205,8 @@ class Calls(Assignments):
                     call.inputs = [each for each in call.inputs if not _is_self(each)]
                 self.note(step(first, attribute), "test", call.line)
                 return either(step(first, attribute), _at(call, 2))
+            case "getattr", [ast.Name(), _, *_] if any(isinstance(to, Value) for to, _ in first):
+                return either(step(step(first, "__dict__"), SLOT), ((call, ()),))
             case "delattr", [_, _]:
                 self.write(step(step(first, "__dict__"), SLOT), "shrink", call.line)
             case "type" | "vars", [_]:

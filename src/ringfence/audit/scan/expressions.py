@@ -10,6 +10,8 @@ from ringfence.audit.facts import (
     Call,
     Handles,
     Op,
+    Ref,
+    Symbol,
     Use,
     Value,
     Write,
@@ -100,7 +102,7 @@ class Expressions(Scopes):
                 write.conditions = frame.conditions
                 if value:
                     write.inputs, write.same, write.given = value.inputs, value.same, value.given
-                    write.restores = value.same[:1] == ((root, ref),) and not frame.failing
+                    write.restores = not frame.failing and _was_saved(value.same, root, ref)
                 writes.append(write)
         self.facts.uses += writes
         return writes
@@ -151,6 +153,13 @@ class Expressions(Scopes):
             for key, each in zip(node.keys, node.values, strict=True):
                 held = self.visit(each)
                 self.escape(held)
+                if (
+                    type(each) is ast.Constant
+                    and type(key) is ast.Constant
+                    and key.value == "thread_id"
+                    and each.value
+                ):
+                    self.facts.names.append((f"thread_id {each.value!r}", self.here(each.lineno)))
                 found = found if key else either(found, step(held, EACH))
         else:
             for each in node.elts:
@@ -189,3 +198,12 @@ class Expressions(Scopes):
         self.frame.last_yield = node.lineno
 
     on_YieldFrom = on_Yield
+
+
+def _was_saved(same: Handles, root: Symbol | Value, ref: Ref) -> bool:
+    """Whether a value is what this place held, or a copy of it, and nothing newly made."""
+    return (
+        bool(same)
+        and same[0] in ((root, ref), (root, (*ref, EACH, WRAP)))
+        and all(to.name in ("get", "getattr") for to, _ in same[1:] if type(to) is Call)
+    )

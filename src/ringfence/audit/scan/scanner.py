@@ -4,7 +4,7 @@ import ast
 import re
 from functools import partial
 
-from ringfence.audit.facts import WRAP, Call, Facts, Handles, Symbol, Value, either
+from ringfence.audit.facts import WRAP, Argument, Call, Facts, Handles, Symbol, Value, either
 from ringfence.audit.scan.scopes import Frame
 from ringfence.audit.scan.statements import Statements
 from ringfence.audit.scan.syntax import (
@@ -35,6 +35,9 @@ _DECORATORS = (
         re.compile(r"\b(on_event|on_startup|before_serving|click\.\w+|(app|cli)\.command)\b"),
     ),
     ("cached", re.compile(r"\b(a?lru_cache|cache|cached|cache_resource|memoize)\b")),
+    ("page-cached", re.compile(r"\bcache_(page|response)\b")),
+    ("login", re.compile(r"\b(login|permission)_required\b")),
+    ("varies", re.compile(r"\bvary_on_")),
     # These resume a generator in the context that started it, so what it holds stays good.
     ("one-context", re.compile(r"contextmanager|fixture|hookimpl|\bisolated\b")),
     ("cached-property", re.compile(r"cached_property")),
@@ -43,6 +46,9 @@ _DECORATORS = (
 _FUNCTION_NAMES = frozenset({"f", "fn", "func", "function", "cls", "klass", "handler"})
 # As a default, these describe a parameter, and are not its value.
 _DESCRIBES = re.compile(r"Query|Path|Body|Header|Cookie|Form|File|Field|Option|Argument|[a-z_]\w*")
+_LISTENS = re.compile(r"serve|run|start|listen|launch|prepare")
+_OF_A_TASK = frozenset({"run", "__call__", "before_start"})
+_RECORDS = (("models", "Model"), ("db", "Model"))
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -70,16 +76,17 @@ class Scanner(Statements):
     def _define(self, node: ast.ClassDef | _Function) -> Symbol:
         owner = self.frame.symbol
         symbol = owner.members[node.name] = owner.add(node.name, "function", node.lineno)
+        closure = Value("import", node.name, owner, node.lineno, (), ((symbol, ()),))
         if owner.kind == "function":
-            self.bind(
-                node.name, Value("import", node.name, owner, node.lineno, (), ((symbol, ()),))
-            )
+            self.bind(node.name, closure)
         for each in node.decorator_list:
             if isinstance(each, ast.Call):
-                self.visit(each)
+                calls = [root for root, _ in self.visit(each) if isinstance(root, Call)]
             else:
-                call = Call("call", last_name(each), owner, each.lineno, (), self.locate(each))
-                self.facts.calls.append(call)
+                calls = [Call("call", last_name(each), owner, each.lineno, (), self.locate(each))]
+                self.facts.calls += calls
+            for call in calls if owner.kind == "function" else ():
+                call.arguments = call.arguments or [Argument("<decorated>", [closure], ())]
         return symbol
 
     def on_ClassDef(self, node: ast.ClassDef) -> None:
@@ -90,14 +97,28 @@ class Scanner(Statements):
             symbol.marks.add("one-instance")
         if any(last_name(each) in ("deployment", "ingress", "cls") for each in node.decorator_list):
             symbol.marks.add("hosted")
+        if any(last_name(each) in ("dataclass", "define") for each in node.decorator_list):
+            symbol.marks.add("dataclass")
         self.facts.classes.append(symbol)
         self.frame = Frame(symbol, outer, later=outer.later)
         self.walk(node.body)
         self.frame = outer
+        symbol.marks.update(["one-instance"] if "init_every_request" in symbol.members else [])
+        for base in map(self.in_full, symbol.refs):
+            if base[-1:] == ("Task",) and {"celery", "app", "celery_app"}.intersection(base[-4:]):
+                symbol.marks.add("one-instance")  # A worker gives every job to the same one.
+                for name in symbol.members.keys() & _OF_A_TASK:
+                    symbol.members[name].marks.add("handler")
+            elif base[-2:] in _RECORDS or "__tablename__" in symbol.members:
+                symbol.marks.add("per-use")
+        if any(each.refs == [("Depends",)] for each in symbol.members.values()):
+            symbol.marks.add("per-use")
 
     def on_FunctionDef(self, node: _Function) -> None:
         symbol, outer = self._define(node), self.frame
-        decorators = " ".join(".".join(dotted(each)) for each in node.decorator_list)
+        refs = [dotted(each) for each in node.decorator_list]
+        refs += [self.in_full(ref)[-1:] for ref in refs if len(ref) == 1]
+        decorators = " ".join(map(".".join, refs))
         if decorators:
             symbol.marks.update(mark for mark, form in _DECORATORS if form.search(decorators))
         if "route" in symbol.marks:
@@ -113,6 +134,8 @@ class Scanner(Statements):
         if node.name.endswith(("_locked", "_unlocked", "_nolock")) or LOCK.search(decorators):
             frame.lock = node.lineno
         self._parameters(frame, node.args)
+        if {"host", "port"} <= frame.names.keys() and _LISTENS.search(node.name):
+            symbol.marks.add("start-up")
         if outer.symbol.kind == "class" and symbol.parameters and "staticmethod" not in decorators:
             own = symbol.parameters[0]
             own.kind = "self"
@@ -158,6 +181,8 @@ class Scanner(Statements):
                 value.same = ((kept, ()), *value.same)
             elif isinstance(default, ast.Name | ast.Attribute):
                 value.same = either(value.same, self.locate(default))
+            if isinstance(default, ast.Call) and self.in_full(dotted(default))[1:2] == ("typer",):
+                function.marks.add("start-up")
             value.optional = default is not None
             found.append(value)
             frame.names[name] = value
@@ -165,9 +190,9 @@ class Scanner(Statements):
 
     def _inject(self, parameter: Value, depends: ast.Call) -> None:
         """The framework calls the dependency for each request, and passes on its result."""
-        for node in depends.args[:1]:
-            call = Call("call", last_name(node), parameter.scope, depends.lineno)
-            call.same, call.manner = self.locate(node), "injected"
+        if ref := dotted(depends.args[0]) if depends.args else parameter.hint:
+            call = Call("call", ref[-1], parameter.scope, depends.lineno, manner="injected")
+            call.same = self.locate(depends.args[0]) if depends.args else ((self.module, ref),)
             self.facts.calls.append(call)
             parameter.kind, parameter.inputs, parameter.same = "injected", [call], ((call, ()),)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.audit.facts import Facts, Handles, Op, Source, Symbol, Use, Value, either
+from ringfence.audit.facts import Facts, Handles, Op, Ref, Source, Symbol, Use, Value, either
 from ringfence.audit.scan.syntax import define
 
 _BUILTINS = frozenset(dir(builtins))
@@ -28,6 +28,7 @@ class Frame:
     later: list[Callable[[], None]] = field(default_factory=list)  # Its functions' bodies.
     captured: list[Source] = field(default_factory=list)  # What it reads of outer functions.
     copies: dict[str, tuple[Handles, set[str]]] = field(default_factory=dict)  # Shallow ones.
+    files: dict[str, Use] = field(default_factory=dict)  # Those written under a constant name.
     conditions: tuple[Source, ...] = ()
     awaits: int = 0
     yields: int = 0
@@ -93,6 +94,11 @@ class Scopes:
         if leaves:
             del frame.replaced[start:]
 
+    def here(self, line: int, op: Op = "edit") -> Use:
+        """A place in the function being read."""
+        frame = self.frame
+        return Use(frame.symbol, (), op, line, frame.symbol, frame.awaits, frame.lock)
+
     def note(self, handles: Handles, op: Op, line: int) -> None:
         """Note a read of whatever may outlive this call."""
         frame = self.frame
@@ -139,6 +145,11 @@ class Scopes:
         if name in _BUILTINS and name not in self.module.members:
             return ()
         return ((self.module, (name,)),)
+
+    def in_full(self, ref: Ref) -> Ref:
+        """A dotted name with its module, as it was before any `import ... as`."""
+        first = self.module.members.get(ref[0]) if ref else None
+        return (*first.refs[0], *ref[1:]) if first and first.kind == "alias" else ref
 
     def bind(self, name: str, value: Value, node: ast.expr | None = None) -> None:
         frame, owner = self.frame, self.frame.symbol

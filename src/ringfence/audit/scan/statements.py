@@ -3,7 +3,18 @@
 import ast
 import re
 
-from ringfence.audit.facts import KEY, Call, Handles, Op, Use, Value, Write, either, item_of
+from ringfence.audit.facts import (
+    KEY,
+    Call,
+    Handles,
+    Op,
+    Ref,
+    Symbol,
+    Value,
+    Write,
+    either,
+    item_of,
+)
 from ringfence.audit.scan.calls import Calls
 from ringfence.audit.scan.syntax import dotted, hinted, is_container, last_name
 
@@ -30,8 +41,7 @@ class Statements(Calls):
                     op = "count"
                 case ast.Call(call, [_, *_]) if _TAKE_TOKEN.fullmatch(last_name(call)):
                     name = ".".join(dotted(call)[:-1] or dotted(call))
-                    taken = Use(frame.symbol, (), "edit", call.lineno, frame.symbol, 0, 0)
-                    frame.tokens[dotted(target)] = name, taken, frame.yields
+                    frame.tokens[dotted(target)] = name, self.here(call.lineno), frame.yields
             self.store(target, op, value, node)
         return value.same
 
@@ -96,8 +106,11 @@ class Statements(Calls):
         if node.value:
             function, value = self.frame.symbol, self.evaluate(node.value)
             function.results = [*function.results[:8], value]
-            function.returns = either(function.returns, value.same)
+            if not (self.frame.failing and any(to.kind == "parameter" for to, _ in value.same)):
+                function.returns = either(function.returns, value.same)  # Not a last resort.
             self.escape(value.same)
+            if any(self._is_request_context(*each) for each in value.same):
+                function.marks.add("holds-context")
 
     def on_If(self, node: ast.If) -> None:
         frame, calls = self.frame, len(self.facts.calls)
@@ -162,20 +175,19 @@ class Statements(Calls):
         """Note a `with` that stays open while the generator's consumer runs."""
         function = self.frame.symbol
         for root, ref in entered:
-            if ref or not isinstance(root, Value):
-                continue
-            if self._is_request_context(root):
+            if self._is_request_context(root, ref):
                 function.marks.add("holds-context")
-                held = Use(function, (), "suspend", line, function, 0, 0)
-                self.facts.contexts.append((name.lstrip("?."), held))
-            elif isinstance(root, Call):
-                self.note(root.same, "suspend", line)
+                self.facts.contexts.append((name.lstrip("?."), self.here(line, "suspend")))
+            else:
+                called = root.same if isinstance(root, Call) and not ref else ((root, ref),)
+                self.note(called, "suspend", line)
 
-    def _is_request_context(self, value: Value) -> bool:
+    def _is_request_context(self, value: Symbol | Value, ref: Ref) -> bool:
+        if ref or isinstance(value, Symbol):
+            return False
         if not isinstance(value, Call):
             return value.hint[-1:] == ("RequestContext",)
-        imported = self.module.members.get(value.name)
-        name = imported.refs[0][-1] if imported and imported.kind == "alias" else value.name
+        name = self.in_full((value.name,))[-1]
         if name in ("child", "fork"):
             owners = [ref[-2] if ref[1:] else root.name for root, ref in value.same]
             hints = [root.hint[-1] for root, _ in value.same if root.hint]

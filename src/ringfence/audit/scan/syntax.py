@@ -95,13 +95,16 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
         options = {word.arg: word.value for word in value.keywords}
         if symbol.kind == "value":
             symbol.kind, symbol.refs = "object", [dotted(value)]
+            symbol.marks.update(f"given {name}" for name in options if is_container(options[name]))
         elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker):
             symbol.marks.add("weak" if "Weak" in maker else "bounded")
             symbol.marks.update(["expires"] if maker.startswith("T") else [])
         bound = maker == "Session" and (value.args or "bind" in options)  # A database's.
         if bound or _REMEMBERS.fullmatch(maker) or not options.keys().isdisjoint(_MEMORIES):
             symbol.marks.add("remembers")
-        if is_container(default := options.get("default")):
+        if is_container(default := options.get("default")) and maker in ("ib", "attrib"):
+            symbol.kind, symbol.refs = "container", []  # attrs gives every instance the same one.
+        elif is_container(default):
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call | ast.Name):
             symbol.marks.add("object-default")
