@@ -160,5 +160,7 @@ async def test_an_engine_is_sent_each_run_again_until_one_is_taken(memory, caplo
         await runs.start(ada(), ECHO, "go", id="r")
         assert [await sent.get() for _ in range(3)] == [("ada", "r")] * 3
         assert (await runs.get(ada(), "r")).status == "queued"
-        assert (await engine.runs.resume(ada(), "r")).result.output == "go"
+        assert engine.runs is runs
+        worker = DurableRuns(memory, [ECHO])  # A lease as short as ours could lapse in mid-run.
+        assert (await worker.resume(ada(), "r")).result.output == "go"
     assert "A sweep will send it again" in caplog.text
