@@ -340,6 +340,7 @@ def test_a_commit_on_postgres_locks_its_owner_and_its_head_and_no_other(postgres
             return found
 
         db.execute("UPDATE ringfence_heads SET term = 600")
-        sql._load = half_way
+        sql._load, begin = half_way, store._begin
+        store._begin = lambda owners, alone, idle: begin(owners, alone=alone, idle=30)
         journals(store).commit_sync(Change(key=KEY, state="running"))
     assert seen == [False, False]
