@@ -35,6 +35,13 @@ def quota(ctx: RequestContext) -> Any:
     return ctx._quota
 
 
+def owner_of(ctx: RequestContext) -> str:
+    """`ctx.require_owner()`, for a service whose caller may have left the context out."""
+    if not isinstance(ctx, RequestContext):
+        raise UsageError(f"ctx is {ctx!r:.40}. Pass the RequestContext first.")
+    return ctx.require_owner()
+
+
 def root(ctx: RequestContext) -> RequestContext:
     """The request that a child belongs to."""
     return ctx._root or ctx

@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 from ringfence._runtime.checks import check_limit
 from ringfence.agent import Hook
 from ringfence.context import RequestContext, RequestVar
+from ringfence.context.inner import owner_of
 from ringfence.documents.draft import Draft, active_draft, in_plan
-from ringfence.documents.shelf import Document, DocumentInfo, Shelf, new_id, owner_of
+from ringfence.documents.shelf import Document, DocumentInfo, Shelf, new_id
 from ringfence.documents.tools import DocumentTools
 from ringfence.errors import BusinessRuleViolation, ConflictError, LimitError, UsageError
 from ringfence.models import ModelReply, ModelRequest

@@ -11,8 +11,7 @@ from os import urandom
 from time import time_ns
 from typing import Any
 
-from ringfence.context import RequestContext
-from ringfence.errors import ConflictError, NotFoundError, StoreError, UsageError
+from ringfence.errors import ConflictError, NotFoundError, StoreError
 from ringfence.store import Record, Store, Write
 
 FORMAT = 1
@@ -123,12 +122,6 @@ class Shelf:
 
 def _kept(head: Record) -> range:
     return range(head.version + 1 - len(head.data["sizes"]), head.version + 1)
-
-
-def owner_of(ctx: RequestContext) -> str:
-    if not isinstance(ctx, RequestContext):
-        raise UsageError(f"ctx is {ctx!r:.40}. Pass the RequestContext first.")
-    return ctx.require_owner()
 
 
 def readable(record: Record) -> dict[str, Any]:

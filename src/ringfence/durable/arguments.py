@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 from ringfence.agent import Agent
-from ringfence.agent.conversations.records import owner_of
 from ringfence.context import RequestContext
+from ringfence.context.inner import owner_of
 from ringfence.durable.books import missing
 from ringfence.durable.format import KIND
 from ringfence.errors import UsageError

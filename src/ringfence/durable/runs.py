@@ -15,10 +15,10 @@ from ringfence._runtime.loops import call_in, running_loop
 from ringfence._runtime.substitute import run_context
 from ringfence.agent import Agent
 from ringfence.agent.agent import Prompt, as_message
-from ringfence.agent.conversations.records import owner_of
 from ringfence.agent.events import SomeEvent
 from ringfence.agent.state import Decided
 from ringfence.context import RequestContext, inner
+from ringfence.context.inner import owner_of
 from ringfence.durable.arguments import by_name, checked_name, key_of
 from ringfence.durable.attempt import MakeContext
 from ringfence.durable.books import KEEP_SECONDS, Books

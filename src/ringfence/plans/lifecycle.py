@@ -14,10 +14,11 @@ from ringfence._runtime.checks import check_limit
 from ringfence._runtime.pool import FairPool
 from ringfence.agent import Agent
 from ringfence.context import RequestContext, RequestVar, active_document
+from ringfence.context.inner import owner_of
 from ringfence.documents import Documents
 from ringfence.documents.draft import Draft, active_draft, in_plan
 from ringfence.documents.inner import shelf_of
-from ringfence.documents.shelf import owner_of, readable, stale
+from ringfence.documents.shelf import readable, stale
 from ringfence.errors import (
     BusinessRuleViolation,
     ConflictError,

@@ -16,9 +16,10 @@ from ringfence._messages.saved import check_history, damaged, dump_message, fiel
 from ringfence._runtime.checks import check_limit
 from ringfence._runtime.loops import running_loop
 from ringfence.agent.conversations.lock import LATE_SECONDS, LEASE_SECONDS, Kept
-from ringfence.agent.conversations.records import HEAD, Stored, busy, owner_of
+from ringfence.agent.conversations.records import HEAD, Stored, busy
 from ringfence.agent.conversations.value import Carried, check_size, from_header
 from ringfence.context import RequestContext
+from ringfence.context.inner import owner_of
 from ringfence.errors import ConflictError, NotFoundError, UsageError
 from ringfence.store import Store
 from ringfence.store.inner import Change, Key, journals

@@ -10,8 +10,7 @@ from typing import Any
 
 from ringfence._messages.saved import dump_message, load_message
 from ringfence.agent.conversations.value import Carried, check_size, from_header, json_size
-from ringfence.context import RequestContext
-from ringfence.errors import ConflictError, UsageError
+from ringfence.errors import ConflictError
 from ringfence.store import Record, Store, Write
 
 HEAD, _PART = "conversation", "conversation-part"
@@ -104,12 +103,6 @@ class Stored:
 
     def _part_id(self, number: int) -> str:
         return f"{self._prefix()}{number:08}"
-
-
-def owner_of(ctx: RequestContext) -> str:
-    if not isinstance(ctx, RequestContext):
-        raise UsageError(f"ctx is {ctx!r:.40}. Pass a RequestContext first.")
-    return ctx.require_owner()
 
 
 def busy() -> ConflictError:
