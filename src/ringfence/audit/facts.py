@@ -62,6 +62,11 @@ class Symbol:
     def module(self) -> Symbol:
         return self if self.kind == "module" or self.parent is None else self.parent.module
 
+    def in_full(self, ref: Ref) -> Ref:
+        """A dotted name of this module, with the import that it starts with spelt out."""
+        first = self.members.get(ref[0]) if ref else None
+        return (*first.refs[0], *ref[1:]) if first and first.kind == "alias" else ref
+
 
 @dataclass(slots=True, eq=False)
 class Value:

@@ -17,7 +17,6 @@ def ambient(use: Use) -> str:
         )
     if symbol and symbol.kind != "module":
         return ""
-    alias = use.root.members.get(name) if isinstance(use.root, Symbol) else None
-    *package, imported = alias.refs[0] if alias and alias.kind == "alias" else ("",)
+    *package, imported = use.root.in_full((name,)) if isinstance(use.root, Symbol) else ("",)
     known = imported in _NAMES and any(map(_FRAMEWORKS.fullmatch, package))
     return name if known or name in ("request", "current_user") else ""

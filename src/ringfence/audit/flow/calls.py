@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from ringfence.audit.facts import (
     CONSTRUCTORS,
@@ -157,6 +158,10 @@ class CallGraph:
     def _class_of_value(self, value: Value, depth: int) -> Symbol | None:
         if not isinstance(value, Call):
             alias = self.injector(value)
+            if not value.hint and value.kind == "parameter" and value.scope.short == "__init__":
+                given = (same for _, each in islice(self.passed(value), 3) for same in each.same)
+                found = {self.class_of(each, depth - 1) for each in given}
+                return found.pop() if len(found) == 1 else None
             return self._result(alias, depth) if alias else self._hinted(value.scope, value.hint)
         return value.made or (self._result(value.targets[0], depth) if value.targets else None)
 

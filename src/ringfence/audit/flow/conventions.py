@@ -2,7 +2,7 @@
 
 import re
 
-from ringfence.audit.facts import Ref, Symbol, Value
+from ringfence.audit.facts import Symbol, Value
 from ringfence.audit.flow.phases import is_request
 
 # Frameworks build one of these and give it every request.
@@ -42,7 +42,7 @@ def is_hosted(cls: Symbol, names: list[str]) -> bool:
     """Whether a framework gives one instance every request. `names` has its bases' too."""
     if any(map(_HOSTED.search, names)) or any(map(_HOSTED_BASES.fullmatch, names[1:])):
         return True
-    if not _HOSTED_BY.isdisjoint(_in_full(cls, ref) for ref in cls.refs if ref):
+    if not _HOSTED_BY.isdisjoint(".".join(cls.module.in_full(ref)[-2:]) for ref in cls.refs):
         return True
     if "init_app" in cls.members or "__get__" in cls.members:
         return True  # An application's extension, or a descriptor that all instances share.
@@ -63,13 +63,6 @@ def is_hosted(cls: Symbol, names: list[str]) -> bool:
 def is_built_once(parameter: Value) -> bool:
     """Whether it is named or annotated as what an application builds once, such as a client."""
     return any(map(BUILT_ONCE.search, (parameter.name.title(), *parameter.hint[-1:])))
-
-
-def _in_full(cls: Symbol, base: Ref) -> str:
-    """A base class with its module, however it was imported."""
-    first = cls.module.members.get(base[0])
-    steps = (*first.refs[0], *base[1:]) if first and first.kind == "alias" else base
-    return ".".join(steps[-2:])
 
 
 def _decorates(method: Symbol) -> bool:

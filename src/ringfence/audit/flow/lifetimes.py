@@ -28,6 +28,7 @@ class Life(IntEnum):
     LONG = 3
 
 
+_MAKE_ONE = ("Singleton", "ThreadSafeSingleton", "add_middleware")
 _COPIES = re.compile(r"copy|clone")
 
 
@@ -40,9 +41,9 @@ class Lifetimes:
         self._own: dict[Symbol, Life] = {}
         self._family: dict[Symbol, Life] = {}
         for call in facts.calls:
-            if call.name in ("Singleton", "ThreadSafeSingleton") and call.arguments:
-                for each in call.arguments[0].same:  # An injector makes it, once.
-                    if made := graph.program.resolve(*each)[0]:
+            if call.name in _MAKE_ONE and call.arguments:
+                for each in call.arguments[0].same:  # A framework makes it, once.
+                    if (made := graph.program.resolve(*each)[0]) and made.kind == "class":
                         made.marks.add("one-instance")
         for use in facts.uses:
             if isinstance(use, Write) and use.symbol and "test" not in use.scope.module.marks:

@@ -104,9 +104,7 @@ class Program:
         """The names of an object's class and bases, as they were before any `import ... as`."""
         for each in (symbol, *self.lineage(symbol)):
             for ref in filter(None, each.refs):
-                first = each.module.members.get(ref[0])
-                imported = first and first.kind == "alias" and len(ref) == 1
-                yield first.refs[0][-1] if first and imported else ref[-1]
+                yield each.module.in_full(ref)[-1]
 
     def attribute(self, cls: Symbol, name: str) -> Symbol | None:
         """What a name means on a class's instances."""

@@ -79,11 +79,12 @@ def is_data(parameter: Value) -> bool:
     return parameter.kind == "parameter" and not _names(_PART, parameter)
 
 
-def is_installed(parameter: Value) -> bool:
+def is_installed(parameter: Value, kept_as: str = "") -> bool:
     """Whether it is all that a plain setter takes, and is what an application builds once."""
     function = parameter.scope
     alone = sum(each.kind == "parameter" for each in function.parameters) == 1
-    return alone and not function.results and _names(_SERVICE, parameter)
+    service = _names(_SERVICE, parameter) or bool(_SERVICE.fullmatch(kept_as))
+    return alone and service and not function.results
 
 
 def _names(form: re.Pattern[str], parameter: Value) -> bool:

@@ -9,13 +9,14 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.calls import filling
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import IDENTITY, Caller, is_a_kind, is_request
+from ringfence.audit.flow.phases import IDENTITY, Caller, is_a_kind, is_installed, is_request
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, notes, threads
 from ringfence.audit.rules.shapes import POOLING, State
 from ringfence.audit.rules.signs import Signs
 from ringfence.audit.rules.stores import SETTINGS, Leak, Store
 
+_A_CONNECTION = re.compile(r"(\w+_)?(session|db|conn(ection)?|client|http|pool|redis)")
 _CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat", "guess")
 
 
@@ -37,6 +38,9 @@ class Judge:
         own = "instance" in symbol.marks and not store.of_class
         if way and own and way.origin.scope.short in CONSTRUCTORS:
             caller = caller if caller == Caller.REQUEST else Caller.NONE  # It is a setting.
+        source = way.nodes[0] if way and caller == Caller.UNSEEN and is_single(symbol) else None
+        if isinstance(source, Value) and not store.ref and is_installed(source, symbol.short):
+            caller = Caller.NONE
         if store.way:  # The object and the value must come from the same side of start-up.
             passers = [node.call.scope for node in store.way.nodes() if node.call]
             serving = self._analysis.phases.serving
@@ -118,7 +122,7 @@ class Judge:
         others = [use for use in readers if use.scope is not write.scope]
         lazy = not store.ref and state.is_lazy(write)
         distance = way.distance if way else 0
-        if lazy and way and caller < Caller.REQUEST and _is_a_setting(way):
+        if lazy and way and caller < Caller.REQUEST and _is_a_setting(way, write.awaited):
             return None
         # A lock that is let go between the write and the read keeps nobody's identity safe.
         parted = way and way.personal and others and not later
@@ -180,11 +184,12 @@ class Judge:
         )
 
 
-def _is_a_setting(way: Way) -> bool:
-    """What is built once is mostly built from an option, or is a secret for everyone."""
+def _is_a_setting(way: Way, awaited: bool) -> bool:
+    """What is built once mostly comes from an option or a connection, or is everyone's secret."""
     source = way.nodes[0]
     option = isinstance(source, Value) and source.optional and not way.personal
-    return way.distance > NEAR or isinstance(source, Call) or option
+    fetched = awaited and isinstance(source, Value) and bool(_A_CONNECTION.fullmatch(source.name))
+    return way.distance > NEAR or isinstance(source, Call) or option or fetched
 
 
 def _configures(way: Way, pooled: bool) -> bool:

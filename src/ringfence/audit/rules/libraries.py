@@ -139,8 +139,7 @@ def fixed_names(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _source(root: Symbol | Value, name: str) -> Ref:
-    found = root.members.get(name) if isinstance(root, Symbol) else None
-    return found.refs[0] if found and found.kind == "alias" else ()
+    return root.in_full((name,)) if isinstance(root, Symbol) else ()
 
 
 def _imported(root: Symbol | Value, name: str) -> bool:

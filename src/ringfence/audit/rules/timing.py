@@ -60,6 +60,7 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
         if KEY in ref:
             continue
         swapped = first.setdefault((use.scope, use.symbol or use.root, ref), use)
+        use.restores |= _was_read_before(use, swapped)
         lent = not use.symbol and swapped.op == "rebind" and use.op in ("shrink", "reset")
         if not (use.restores or (lent and "finally" in use.scope.marks)):
             continue
@@ -89,6 +90,20 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
                 shared = analysis.aliases.of((use.root, use.ref[:-1]))
                 if shared or not (own or called or is_request(use.root)):
                     yield swapped, use
+
+
+def _was_read_before(use: Write, swapped: Write) -> bool:
+    """Whether it stores a variable that took this place's value, in any form, before the swap."""
+    if use is swapped or not use.symbol or use.op != "rebind" or len(use.inputs) != 1:
+        return False
+    [saved] = use.inputs
+    if not isinstance(saved, Value) or saved.kind != "variable" or saved.line >= swapped.line:
+        return False
+    copied = [each for each in saved.inputs if isinstance(each, Call) and each.name == "deepcopy"]
+    reads = (read for each in (saved, *copied) for read in each.inputs if isinstance(read, Use))
+    return "finally" in use.scope.marks and any(
+        (read.symbol, read.ref) == (use.symbol, use.ref) for read in reads
+    )
 
 
 def late_counts(analysis: Analysis) -> Iterator[Finding]:

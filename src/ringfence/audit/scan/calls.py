@@ -29,7 +29,12 @@ _CHANGES = _GROW | SHRINK | _EDIT
 _COPIES = frozenset({"copy", "dict", "list", "reversed", "set", "sorted", "tuple"})
 _CLONES = frozenset({"copy", "deepcopy", "model_copy", "replace"})
 _VIEWS = frozenset({"copy", "items", "values"})
-_CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time", "utcnow"})
+_CLOCKS = frozenset(
+    f"{start}{word}{end}"
+    for word in ("clock", "monotonic", "now", "perf_counter", "time", "timer")
+    for start in ("", "_", "utc", "utc_", "get_", "current_")
+    for end in ("", "_ms", "_ns")
+)
 # These call the function that they are given, with the arguments that follow it.
 _RUNS = frozenset({"partial", "run_in_executor", "run_in_threadpool", "run_sync", "to_thread"})
 _SPAWNS = frozenset({"add_task", "start_soon", "submit"})

@@ -104,7 +104,7 @@ class Scanner(Statements):
         self.walk(node.body)
         self.frame = outer
         symbol.marks.update(["one-instance"] if "init_every_request" in symbol.members else [])
-        for base in map(self.in_full, symbol.refs):
+        for base in map(self.module.in_full, symbol.refs):
             if base[-1:] == ("Task",) and {"celery", "app", "celery_app"}.intersection(base[-4:]):
                 symbol.marks.add("one-instance")  # A worker gives every job to the same one.
                 for name in symbol.members.keys() & _OF_A_TASK:
@@ -117,7 +117,7 @@ class Scanner(Statements):
     def on_FunctionDef(self, node: _Function) -> None:
         symbol, outer = self._define(node), self.frame
         refs = [dotted(each) for each in node.decorator_list]
-        refs += [self.in_full(ref)[-1:] for ref in refs if len(ref) == 1]
+        refs += [self.module.in_full(ref)[-1:] for ref in refs if len(ref) == 1]
         decorators = " ".join(map(".".join, refs))
         if decorators:
             symbol.marks.update(mark for mark, form in _DECORATORS if form.search(decorators))
@@ -181,7 +181,9 @@ class Scanner(Statements):
                 value.same = ((kept, ()), *value.same)
             elif isinstance(default, ast.Name | ast.Attribute):
                 value.same = either(value.same, self.locate(default))
-            if isinstance(default, ast.Call) and self.in_full(dotted(default))[1:2] == ("typer",):
+            if isinstance(default, ast.Call) and self.module.in_full(dotted(default))[1:2] == (
+                "typer",
+            ):
                 function.marks.add("start-up")
             value.optional = default is not None
             found.append(value)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.audit.facts import Facts, Handles, Op, Ref, Source, Symbol, Use, Value, either
+from ringfence.audit.facts import Facts, Handles, Op, Source, Symbol, Use, Value, either
 from ringfence.audit.scan.syntax import define
 
 _BUILTINS = frozenset(dir(builtins))
@@ -145,11 +145,6 @@ class Scopes:
         if name in _BUILTINS and name not in self.module.members:
             return ()
         return ((self.module, (name,)),)
-
-    def in_full(self, ref: Ref) -> Ref:
-        """A dotted name with its module, as it was before any `import ... as`."""
-        first = self.module.members.get(ref[0]) if ref else None
-        return (*first.refs[0], *ref[1:]) if first and first.kind == "alias" else ref
 
     def bind(self, name: str, value: Value, node: ast.expr | None = None) -> None:
         frame, owner = self.frame, self.frame.symbol

@@ -187,7 +187,7 @@ class Statements(Calls):
             return False
         if not isinstance(value, Call):
             return value.hint[-1:] == ("RequestContext",)
-        name = self.in_full((value.name,))[-1]
+        name = self.module.in_full((value.name,))[-1]
         if name in ("child", "fork"):
             owners = [ref[-2] if ref[1:] else root.name for root, ref in value.same]
             hints = [root.hint[-1] for root, _ in value.same if root.hint]
