@@ -41,7 +41,8 @@ def setters(analysis: Analysis) -> Iterator[Write]:
         if isinstance(use, Write) and not use.symbol and _is_a_setting(use):
             name = ".".join(each for each in use.ref if each not in ITEMS)
             write = replace(use, ref=use.ref[-1:] if use.ref[-1] in ITEMS else ())
-            if _source(use.root, use.ref[0])[2:] and not use.ref[0][0].isupper():
+            source = _source(use.root, use.ref[0]) if use.ref[0] else use.ref[:-1]
+            if source[2:] and not source[-1][0].isupper():
                 write.method = "guess"  # An object that is imported by name may be a proxy.
             yield _foreign(write, name)
     for call in analysis.facts.calls:
@@ -147,7 +148,7 @@ def _imported(root: Symbol | Value, name: str) -> bool:
 
 
 def _foreign(write: Write, name: str, sure: bool = False) -> Write:
-    module = write.scope.module
+    module, name = write.scope.module, name.lstrip(".")  # A function's own import starts with one.
     made = Symbol(name, "value", module, write.line, module.file)
     made.marks.update([] if sure else ["foreign"])
     write.symbol = module.members.setdefault(name, made)

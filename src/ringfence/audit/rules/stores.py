@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from ringfence.audit.facts import (
     CONSTRUCTORS,
@@ -21,6 +22,7 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
+from ringfence.audit.flow.phases import Caller
 from ringfence.audit.rules.libraries import setters
 
 # The keys of these name settings, so every request writes the same ones.
@@ -106,9 +108,10 @@ def _by_class(analysis: Analysis, use: Write) -> Iterator[Store]:
     given = root.kind == "parameter" and not analysis.graph.callers.get(root.scope)
     given = given and bool(use.inputs) and not use.restores
     lent = given or (root.kind == "parameter" and "awaits" in use.scope.marks and not use.restores)
-    if cls := analysis.graph.class_of((root, ())):
+    own = _passes_itself(analysis, root)
+    if cls := own or analysis.graph.class_of((root, ())):
         member, life = analysis.program.attribute(cls, ref[0]), analysis.lifetimes.of(cls)
-        single = "one-instance" in cls.marks
+        single = bool(own or "one-instance" in cls.marks) and ref[0] not in ITEMS
         if single and not member:
             member = cls.inner[ref[0]] = replace(
                 cls.add(ref[0], "value", use.line), marks={"instance"}
@@ -127,6 +130,17 @@ def _by_class(analysis: Analysis, use: Write) -> Iterator[Store]:
         made.marks.add("instance")
         made = root.scope.inner.setdefault(root.name, made)
         yield Store(replace(use, method="guess"), made, ref, Life.LIKELY)
+
+
+def _passes_itself(analysis: Analysis, root: Value) -> Symbol | None:
+    """The long-lived class whose method gives `self` as this parameter, while it serves."""
+    for call, given in islice(analysis.graph.passed(root), 20) if root.kind == "parameter" else ():
+        cls = call.scope.parent
+        itself = any(to.kind == "self" and not ref for to, ref in given.same)
+        serves = analysis.phases.serving.get(call.scope, 0) > Caller.UNSEEN
+        if cls and cls.kind == "class" and itself and serves and analysis.graph.is_sure(call):
+            return cls if analysis.lifetimes.of(cls) == Life.LONG else None
+    return None
 
 
 def _is_lent(use: Write, symbol: Symbol) -> bool:

@@ -104,8 +104,9 @@ class Scanner(Statements):
         self.walk(node.body)
         self.frame = outer
         symbol.marks.update(["one-instance"] if "init_every_request" in symbol.members else [])
-        for base in map(self.module.in_full, symbol.refs):
-            if base[-1:] == ("Task",) and {"celery", "app", "celery_app"}.intersection(base[-4:]):
+        for ref in symbol.refs:
+            base = self.module.in_full(ref)
+            if base[-1:] == ("Task",) and ("celery" in base or ref[0] in ("app", "celery_app")):
                 symbol.marks.add("one-instance")  # A worker gives every job to the same one.
                 for name in symbol.members.keys() & _OF_A_TASK:
                     symbol.members[name].marks.add("handler")
@@ -192,7 +193,8 @@ class Scanner(Statements):
 
     def _inject(self, parameter: Value, depends: ast.Call) -> None:
         """The framework calls the dependency for each request, and passes on its result."""
-        if ref := dotted(depends.args[0]) if depends.args else parameter.hint:
+        ref = dotted(depends.args[0]) if depends.args else parameter.hint
+        if ref and ref[0]:
             call = Call("call", ref[-1], parameter.scope, depends.lineno, manner="injected")
             call.same = self.locate(depends.args[0]) if depends.args else ((self.module, ref),)
             self.facts.calls.append(call)
