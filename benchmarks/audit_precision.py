@@ -1,7 +1,7 @@
 """Prints a seeded sample of 50 high findings, with their code, to be labelled.
 
-Run: python benchmarks/audit_precision.py CLONES [first|second|third]
-CLONES is a folder with a git clone of each project of that sample in audit_leaks.toml.
+Run: python benchmarks/audit_precision.py CLONES
+CLONES is a folder with a git clone of each project under [precision] in audit_leaks.toml.
 """
 
 import linecache
@@ -21,7 +21,7 @@ def main():
         return
     with tempfile.TemporaryDirectory() as folder:
         high = []
-        for project, commit in PROJECTS["precision"]["".join(sys.argv[2:]) or "third"].items():
+        for project, commit in PROJECTS["precision"].items():
             name = project.split("/")[1]
             check_out(Path(sys.argv[1], name), commit, Path(folder, name))
             high += [f for f in audit([Path(folder, name)]).findings if f.severity == "high"]

@@ -1,6 +1,6 @@
 """How many real, fixed leaks `ringfence audit` finds, each at the commit before its fix.
 
-Run: python benchmarks/audit_recall.py CLONES [tune|first|second|third]
+Run: python benchmarks/audit_recall.py CLONES [tune|held-out]
 CLONES is a folder with a git clone of each project in audit_leaks.toml, named as the project is.
 A leak counts if it is high or medium, and among the whole repository's first 20 findings.
 """
@@ -59,7 +59,7 @@ def main():
         print(__doc__)
         return 0
     met = True
-    for name in sys.argv[2:] or ("tune", "first", "second", "third"):
+    for name in sys.argv[2:] or ("tune", "held-out"):
         found = [measure(Path(sys.argv[1]), leak) for leak in LEAKS if leak["set"] == name]
         print(f"{name}: {sum(found)} of {len(found)}; the target is {TARGET:.0%}\n")
         met &= sum(found) >= TARGET * len(found)
