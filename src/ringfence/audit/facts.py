@@ -21,7 +21,10 @@ Kind = Literal["module", "external", "class", "function", "alias", "object", "co
 _Read = Literal["read", "test", "limit", "suspend"]
 Op = Literal[_Read, "rebind", "reset", "count", "grow", "shrink", "edit"]
 READS = frozenset(get_args(_Read))
+# The parts of a request that say what it asks for.
+ASKED = frozenset({"get_full_path", "messages", "path", "prompt", "query", "question", "url"})
 CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "model_post_init"})
+_CONTAINERS = ("dict", "list", "set")
 
 
 @dataclass(slots=True, eq=False)
@@ -37,9 +40,10 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign,
-    # given NAME (a container, as that keyword), inherited, instance, mutable-default,
-    # object-default, remembers, weak. Modules: command, example, package, test. Functions:
+    # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign, given
+    # NAME (a container, as that keyword), guessed, inherited, instance, mutable-default, nested
+    # (its items are containers), new-id, object-default, or-container, outside, remembers, weak.
+    # Modules: command, example, package, test. Functions: unkeyed NAME (left out of a cache's key),
     # app-factory, async, awaits, clock, cloned, decorator, compares, factory, finally,
     # holds-context, holds-token, returned, yields, and what the scanner reads from their
     # decorators. Classes: called-early (at module level), called-late, cloned, dataclass, hosted,
@@ -135,6 +139,8 @@ class Write(Use):
     restores: bool = False  # The value was read from the same place earlier.
     yields: int = 0
     method: str = ""  # Such as "add", which changes only what is known to be a container.
+    in_place: bool = False  # It is a `+=` or `|=`, which changes a container and no other value.
+    guessed: bool = False  # The object may be a copy, so its finding is at most medium.
 
 
 Source = Value | Use
@@ -151,6 +157,7 @@ class Facts:
     tokens: list[tuple[str, Use, Use]] = field(default_factory=list)  # Taken, and given back.
     contexts: list[tuple[str, Use]] = field(default_factory=list)  # Open at a `yield`.
     names: list[tuple[str, Use]] = field(default_factory=list)  # Constant, for a file or a chat.
+    statements: list[tuple[str, Use]] = field(default_factory=list)  # SQL that sets a session up.
 
     def extend(self, more: Facts) -> None:
         for name in self.__slots__:
@@ -173,6 +180,20 @@ def step(handles: Handles, name: str) -> Handles:
 def item_of(handles: Handles, name: str) -> Handles:
     """The items that a write replaces. In a copy, it replaces none of the original's."""
     return tuple((root, (*ref, name)) for root, ref in handles if ref[-1:] != (WRAP,))
+
+
+def is_named(handle: Handle) -> bool:
+    """Whether it is reached by a name that may outlive the call, and is no new container."""
+    root, ref = handle
+    return (type(root) is Symbol or (root.kind == "self" and bool(ref))) and WRAP not in ref
+
+
+def holds_container(symbol: Symbol, ref: Ref) -> bool:
+    """Whether a container is known to be at these steps inside a variable."""
+    if ref:
+        return len(ref) == 1 and ref[0] in ITEMS and "nested" in symbol.marks
+    hint = "".join(symbol.hint[-1:]).lower()
+    return symbol.kind == "container" or "or-container" in symbol.marks or hint in _CONTAINERS
 
 
 def either(first: Handles, second: Handles) -> Handles:

@@ -1,5 +1,6 @@
 """Which shared object a parameter, a call's result or an instance's attribute may be."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -18,12 +19,16 @@ from ringfence.audit.facts import (
     Write,
     parameters_in,
 )
+from ringfence.audit.flow import declared
 from ringfence.audit.flow.calls import CallGraph, filling
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
+from ringfence.audit.flow.names import outside
 from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
 from ringfence.audit.flow.spread import Trail, spread
 
 _PER_CONTEXT = frozenset({"ContextVar", "RequestVar", "local", "Local", "LocalProxy"})
+# An application registers these once, for every request.
+_REGISTERED = re.compile(r"(?i)\w*(tool|provider|plugin|backend|adapter|skill)(s|_map|_registry)")
 
 
 class Shared(NamedTuple):
@@ -59,6 +64,18 @@ class Aliases:
     def of(self, handle: Handle) -> list[Way]:
         return self._found.get(Node(*handle), [])
 
+    def steps_of(self, way: Way) -> Ref:
+        """The steps from the shared variable to the object at the end of the way."""
+        steps, inside = way.mark.ref, False
+        keyed = EACH in steps and not self.is_fixed(way.mark.symbol)
+        for each in list(way.nodes())[-2::-1]:
+            own = isinstance(each.root, Value) and each.root.kind != "self"
+            if own and not each.call and each.ref[-1:] != (WRAP,):
+                # A step into a new container is no step inside what that holds.
+                steps += each.ref[inside and not keyed :]
+            inside = each.inside
+        return steps
+
     def is_fixed(self, table: Symbol) -> bool:
         """Whether a table is filled before requests come, so that no entry is one request's."""
         if table not in self._fixed:
@@ -70,12 +87,16 @@ class Aliases:
                 if "test" not in use.scope.module.marks
             }
             loaders = {use.scope for use in table.uses if _is_by_kind(use)}
+            registry = _REGISTERED.fullmatch(table.short)
             self._fixed[table] = (
                 bool(fills or "blank" not in table.marks)
                 and all(
                     each not in phases.serving
                     or each in loaders
-                    or (each in phases.starting and phases.serving[each] == Caller.UNSEEN)
+                    or (
+                        (registry or each in phases.starting)
+                        and phases.serving[each] == Caller.UNSEEN
+                    )
                     or phases.at_import(each)
                     for each in fills
                 )
@@ -95,6 +116,8 @@ class Aliases:
             return None, ()
         if (at := _steps_to_shared(root, ref)) is not None:
             return None if KEY in ref else Shared(self._application(root, ref[:at]), ref[at:]), ()
+        if ref and KEY not in ref and (field := declared.by_attribute(self._graph, root, ref[0])):
+            return Shared(field, ref[1:]), ()
         if ref:
             whole = [] if KEY in ref else [Node(root)]
             return None, [*whole, Node(root, (), True)] if ref[0] in ITEMS else whole
@@ -116,6 +139,10 @@ class Aliases:
 
     def _named(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
         symbol, rest = self._graph.program.resolve(node.root, node.ref)
+        if symbol and symbol.kind == "external" and rest[2:] and isinstance(node.root, Symbol):
+            symbol, rest = outside(symbol, rest, node.root.module, 1)
+            known = symbol and not (node.inside or KEY in rest)
+            return Shared(symbol, rest) if symbol and known else None, ()
         if not symbol or symbol.kind not in ("value", "container", "object"):
             return None, ()
         if "mutable-default" in symbol.marks and ITEMS.intersection(rest[:1]):
@@ -151,13 +178,15 @@ class Aliases:
         return all(filling(call, each) for call in calls for each in own)
 
     def _result(self, call: Call, inside: bool) -> tuple[Shared | None, Iterable[Node]]:
+        if table := declared.by_getter(self._graph, call):
+            return None if inside else Shared(table, ()), ()
         if call.made or not self._graph.is_sure(call):
             return None, ()
         for root, ref in call.same:
             owner = self._graph.program.resolve(root, ref[:-1])[0]
             if owner and _PER_CONTEXT.intersection(self._graph.program.type_names(owner)):
                 return None, ()
-        found = list(self._inherited_getter(call))
+        found: list[Node] = []
         for target in call.targets:
             own = (
                 each for each in target.parameters if not is_a_kind(each) and each.name != "name"
@@ -167,15 +196,6 @@ class Aliases:
                 return Shared(self._cached(target), ()), ()
             found += self._returned(call, target, inside)
         return None, found
-
-    def _inherited_getter(self, call: Call) -> Iterator[Node]:
-        """A framework's `get_fields` gives the class's own `fields`, and no copy."""
-        for root, ref in call.same:
-            if ref[:1] == (SUPER,) and not call.targets and call.name != "get_initial":
-                name = call.name.removeprefix("get_")
-                found = self._graph.program.resolve(root, (name,))[0]
-                if found and found.kind == "container" and "instance" not in found.marks:
-                    yield Node(root, (name,))
 
     def _returned(self, call: Call, target: Symbol, inside: bool) -> Iterator[Node]:
         for root, ref in target.returns:
@@ -205,7 +225,7 @@ class Aliases:
 
 def _steps_to_shared(root: Value, ref: Ref) -> int | None:
     """Where, in what a framework passes in, there starts an object that all requests get."""
-    if ref[:1] == ("app",) and is_request(root):
+    if ref[:1] in (("app",), ("registry",)) and is_request(root):
         return 1
     if "lifespan_context" in ref:
         return ref.index("lifespan_context") + 1
@@ -233,16 +253,3 @@ def is_constant(symbol: Symbol) -> bool:
         return symbol.refs[0][-1:] in (("object",), ("frozenset",), ("tuple",), ("int",))
     given = "instance" in symbol.marks or "closure" in symbol.marks
     return symbol.kind == "value" and not given and not any(u.op == "rebind" for u in symbol.uses)
-
-
-def steps_of(way: Way) -> Ref:
-    """The steps from the shared variable to the object at the end of the way."""
-    nodes = list(way.nodes())[-2::-1]
-    inner = (each for each in nodes if not each.call and each.ref[-1:] != (WRAP,))
-    steps = [
-        s
-        for each in inner
-        if isinstance(each.root, Value) and each.root.kind != "self"
-        for s in each.ref
-    ]
-    return (*way.mark.ref, *steps)

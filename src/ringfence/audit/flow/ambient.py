@@ -19,4 +19,6 @@ def ambient(use: Use) -> str:
         return ""
     *package, imported = use.root.in_full((name,)) if isinstance(use.root, Symbol) else ("",)
     known = imported in _NAMES and any(map(_FRAMEWORKS.fullmatch, package))
+    if imported == "connection" and use.ref[1:2] in (("tenant",), ("schema_name",)):
+        return ".".join(use.ref[:2])
     return name if known or name in ("request", "current_user") else ""

@@ -8,7 +8,20 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ringfence.audit.facts import ITEMS, KEY, READS, SLOT, SUPER, WRAP, Ref, Symbol, Use, Value
+from ringfence.audit.facts import (
+    ITEMS,
+    KEY,
+    READS,
+    SLOT,
+    SUPER,
+    WRAP,
+    Ref,
+    Symbol,
+    Use,
+    Value,
+    Write,
+    holds_container,
+)
 from ringfence.audit.flow.single import is_local, is_single
 from ringfence.audit.flow.stars import Stars
 
@@ -75,11 +88,15 @@ class Program:
     def link(self, uses: list[Use]) -> None:
         """Hand each use to its symbol, with `ref` cut down to the steps that go inside it."""
         for use in uses:  # A first pass makes the names that only a write defines.
-            if use.op not in READS:
+            if isinstance(use, Write) and not use.in_place:
                 self._target(use)
         self._found.clear()
         for use in uses:
-            symbol, rest = self._target(use)
+            if isinstance(use, Write) and use.in_place:
+                symbol, rest = self.resolve(use.root, use.ref)
+                symbol = symbol if symbol and holds_container(symbol, rest[:-1]) else None
+            else:
+                symbol, rest = self._target(use)
             if symbol:
                 use.symbol, use.ref = symbol, rest
                 symbol.uses.append(use)
@@ -138,21 +155,13 @@ class Program:
             return owner, rest
         # A write can make a name that nothing defines, such as `cls.instance`.
         if owner.kind == "external":
-            module, name = use.scope.module, f"{owner.name}.{rest[0]}"
-            wide = next((at for at, each in enumerate(rest[:2]) if each in _PROCESS_WIDE), None)
-            if rest[0] in ITEMS or (rest[1:] and wide is None):
-                return None, ()
-            name, rest = ".".join((name, *rest[1 : (wide or 0) + 1])), rest[(wide or 0) + 1 :]
-            made = Symbol(name, "container" if rest else "value", module, use.line, module.file)
-            made.marks.add("bounded")
-            return module.members.setdefault(name, made), rest
+            return outside(owner, rest, use.scope.module, use.line)
         if owner.kind in ("module", "class", "function") and rest[0] not in ITEMS and not rest[1:]:
             made = owner.add(rest[0], "value", use.line)
             made.file = use.scope.file
             return owner.members.setdefault(rest[0], made), ()
-        if (
-            owner.kind == "class" and KEY not in rest and rest[1:2] == (SLOT,)
-        ):  # An inherited table.
+        inherited = rest[1:2] == (SLOT,) or rest[0] in ("_meta", "__table__")
+        if owner.kind == "class" and KEY not in rest and inherited:
             made = replace(owner.add(rest[0], "container", use.line), file=use.scope.file)
             return owner.members.setdefault(rest[0], made), rest[1:]
         return owner, rest
@@ -261,3 +270,17 @@ class Program:
             for each in classes
             for ref in each.refs
         )
+
+
+def outside(package: Symbol, steps: Ref, module: Symbol, line: int) -> _Found:
+    """A variable of another package that is one for the process, as a module knows it."""
+    wide = next((at for at, each in enumerate(steps[:2]) if each in _PROCESS_WIDE), None)
+    if steps[0] in ITEMS or (steps[1:] and wide is None):
+        return None, ()
+    end = (wide or 0) + 1
+    if steps[end : end + 1] == ("extensions",) and steps[-1] not in ITEMS:
+        end = len(steps)  # An application has many, so the attribute is named.
+    name = ".".join((package.name, *(each for each in steps[:end] if each not in ITEMS)))
+    made = Symbol(name, "container" if steps[end:] else "value", module, line, module.file)
+    made.marks.update(["bounded", "outside"])
+    return module.members.setdefault(name, made), steps[end:]

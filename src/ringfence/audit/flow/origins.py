@@ -26,7 +26,8 @@ from ringfence.audit.flow.phases import IDENTITY, Caller, Phases, is_data, is_in
 from ringfence.audit.flow.spread import Trail, spread
 
 _AMBIENT_CALL = re.compile(
-    r"get_(http_(headers|request)|access_token|current_(user|request|tenant))"
+    r"get_(http_(headers|request)|access_token|current_(user|request|tenant|org\w*|account))"
+    r"|get_(jwt(_identity)?|language|locale)"
     r"|Ask(User|File)Message|chat_input|file_uploader"
 )
 _OF_A_REQUEST = re.compile(r"(?i)user|tenant|request|session|token|auth|header")

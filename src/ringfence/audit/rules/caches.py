@@ -1,7 +1,7 @@
 """Keyed tables and caches: each leaks if its key does not say whose the value is."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ringfence.audit.facts import (
@@ -10,23 +10,24 @@ from ringfence.audit.facts import (
     Call,
     Source,
     Symbol,
-    Use,
     Value,
     Write,
     parameters_in,
 )
 from ringfence.audit.finding import Finding, Step, finding, place
-from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
-from ringfence.audit.flow.phases import IDENTITY, PERSON, Caller, says_who
+from ringfence.audit.flow.phases import Caller
+from ringfence.audit.rules.keys import is_someone, omits_the_locale, says_whose
 from ringfence.audit.rules.shapes import State
 from ringfence.audit.rules.stores import Leak, Store
 
-_LOOKS_UP = re.compile(r"a?get\w*|lookup")
-_FILLS = re.compile(r"a?(get_or_)?set(ex)?|put|add|store|register")
-_QUERY = frozenset({"GET", "args", "query", "query_params", "path", "url", "get_full_path"})
+_VERB = re.compile(
+    r"_?(a|async_|cache_)?((?P<looks>get(?!_or_set)\w*|lookup|(load|check|read)(_\w*cache\w*)?)"
+    r"|((get_or_)?set(ex)?|put|add|store|save|register)(_\w*cache\w*|_json)?)"
+)
+_TENANT = re.compile(r"_?(tenant|org|organi[sz]ation)(_id)?")
 _A_CACHE = re.compile(r"(?i)cache|redis|registry|pool")
 
 
@@ -45,13 +46,17 @@ def leak(
         store.life > Life.UNKNOWN
         and store.ref == (KEY,)
         and state.is_lazy(write)
-        and not _says_who(write.keys)
-        and (unseen or _says_who(write.inputs))
+        and (
+            omits_the_locale(write)
+            or (not says_whose(write.keys) and (unseen or says_whose(write.inputs)))
+        )
         and any(use.scope is write.scope for use in readers)
     )
     returned = (analysis.program.resolve(*each) for each in write.scope.returns)
     if partial and (symbol, (KEY,)) in returned:
-        return Leak(store, "high", 2 * caller + 1, way, readers, "incomplete-key")
+        sure = (unseen or says_whose(write.inputs, by_secret=False)) and not says_whose(write.keys)
+        severity = "high" if sure else "medium"
+        return Leak(store, severity, 2 * caller + 1, way, readers, "incomplete-key")
     owner = symbol.parent
     if owner and owner.kind == "class" and "instance" not in symbol.marks:
         # Each request makes its own instance, and takes the class's table for its own.
@@ -68,52 +73,53 @@ def leak(
 
 
 def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
-    """A function that fills a cache, on a miss, with what only its caller may see."""
+    """A cache is filled, after a miss, with what only its caller may see."""
     looked: set[object] = set()
+    fills = []
     for call in analysis.facts.calls:
-        owner = call.same[0][1][:-1] if call.same else ()
-        if not owner or not _A_CACHE.search(owner[-1]) or "test" in call.scope.module.marks:
+        verb = _VERB.fullmatch(call.name)
+        if verb and call.same and "test" not in call.scope.module.marks:
+            owner = call.same[0][1][:-1]
+            named = _A_CACHE.search("".join(owner[-1:])) or "cache" in call.name
+            if verb["looks"]:
+                looked.update([(call.scope, owner), (call.scope.parent, owner)])
+            elif named or (call.arguments[1:] and "cache" in _table(call).lower()):
+                fills.append((call, owner))
+    for call, owner in fills:
+        given = {each.key: each.inputs for each in call.arguments}
+        value = given.get("value") or given.get(2 if call.name == "setex" else 1, ())
+        rest = (each for each in call.arguments if each.inputs is not value)
+        key = [source for each in rest for source in each.inputs]
+        if not value or says_whose(key):
             continue
-        if _LOOKS_UP.fullmatch(call.name):
-            looked.add((call.scope, owner))
-        if _FILLS.fullmatch(call.name) and (call.scope, owner) in looked and _leaves_out_who(call):
-            name = _table(call) or f"{owner[-1]} in {call.scope.name}"
+        own = (call.name == "get_or_set" or (call.scope, owner) in looked) and says_whose(value)
+        if own or ((call.scope.parent, owner) in looked and _has_a_tenant(analysis, call, key)):
+            name = _table(call) or f"{(owner or (call.name,))[-1]} in {call.scope.name}"
             yield finding("incomplete-key", "medium", name, call, [call], [], weight=6)
 
 
-def _leaves_out_who(call: Call) -> bool:
-    given = {each.key: each.inputs for each in call.arguments}
-    return _says_who(given.get(1, ())) and not _says_who(given.get(0, ()))
+def _has_a_tenant(analysis: Analysis, fill: Call, key: list[Source]) -> bool:
+    """Whether it works for one tenant, and fills a cache that it did not make for itself."""
+    scope, (root, ref) = fill.scope, fill.same[0]
+    names = [each.name for each in scope.parameters]
+    if scope.parent and scope.parent.kind == "class":
+        names += scope.parent.inner
+    cache = analysis.program.resolve(root, ref[:-1])[0]
+    if not any(map(_TENANT.fullmatch, names)) or (
+        cache and cache.kind != "value" and "instance" in cache.marks
+    ):
+        return False
+    # A key that is passed in may have been made from the tenant.
+    return not any(each.name.endswith("key") for each in parameters_in(key))
 
 
-def _says_who(sources: Sequence[Source]) -> bool:
-    """Whether they are computed from a caller's identity, and not only from what was asked for."""
-    pending = list(sources)
-    seen: set[Source] = set()
-    for each in pending:
-        if each in seen or len(seen) > 200:
-            continue
-        seen.add(each)
-        if isinstance(each, Use):
-            own = [each.symbol.short] if each.symbol and "instance" in each.symbol.marks else []
-            names = (name.strip("_") for name in (*own, *each.ref[:3]))
-            mine = isinstance(each.root, Value) or ambient(each)
-            if mine and any(map(PERSON.fullmatch, names)):
-                return True
-        elif each.kind in ("parameter", "injected"):
-            if says_who(each):
-                return True
-        elif each.kind == "self":  # An object that is being built has all that it was given.
-            pending += each.scope.parameters[1:] if each.scope.short in CONSTRUCTORS else ()
-        elif not _is_a_query(each):
-            pending += each.inputs
-    return False
-
-
-def _is_a_query(value: Value) -> bool:
-    """Whether it is read from a request's address, under a name that is no one's identity."""
-    asked = (ref[0] in _QUERY for root, ref in value.same[:1] if ref and root.kind == "parameter")
-    return not IDENTITY.fullmatch(value.name) and any(asked)
+def keyed_by_hand(analysis: Analysis) -> Iterator[Finding]:
+    """Functions whose cache decorator is given a key that leaves out their caller."""
+    for function in analysis.facts.functions:
+        who = {each for each in function.parameters if function.marks and is_someone(each)}
+        unkeyed = who and all(f"unkeyed {each.name}" in function.marks for each in who)
+        if unkeyed and who & parameters_in(function.results):
+            yield finding("incomplete-key", "medium", function.name, function, [], [], weight=6)
 
 
 def _table(call: Call) -> str:

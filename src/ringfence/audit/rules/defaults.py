@@ -1,11 +1,14 @@
 """Mutable defaults, which are made once and given to everyone who brings no value."""
 
+import re
 from collections.abc import Iterator
 
 from ringfence.audit.facts import ITEMS, WRAP, Symbol, Write
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.rules.shapes import State
+
+_OF_A_CALLER = re.compile(r"(^|_)(id|uuid|nonce|state)$")
 
 
 def of_a_context(analysis: Analysis, state: State, handed: list[Write]) -> Iterator[Finding]:
@@ -35,3 +38,12 @@ def handed_out(analysis: Analysis) -> Iterator[Finding]:
                         yield finding(
                             "shared-container", "medium", root.name, root, [use], [], weight=1
                         )
+
+
+def made_once(analysis: Analysis) -> Iterator[Finding]:
+    """A new id as a default is computed once, so all who bring none have the same one."""
+    for owner in (*analysis.facts.classes, *analysis.facts.functions):
+        for each in owner.members.values():
+            default = "new-id" in each.marks and each.marks & {"annotated", "default"}
+            if default and "test" not in owner.module.marks and _OF_A_CALLER.search(each.short):
+                yield finding("shared-container", "medium", each.name, each, [], [], weight=3)

@@ -67,12 +67,17 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
         if "remembers" in symbol.marks:
             yield from libraries.remembered(analysis, symbol)
     yield from defaults.handed_out(analysis)
+    yield from defaults.made_once(analysis)
     yield from caches.memoized(analysis, cached)
     yield from caches.pages(analysis)
+    yield from caches.keyed_by_hand(analysis)
     yield from caches.filled_by_calls(analysis)
     yield from libraries.fixed_names(analysis)
     yield from libraries.pushed(analysis)
+    yield from libraries.drawn(analysis)
+    yield from libraries.left_on_connections(analysis)
     yield from threads.unreset(analysis)
+    yield from threads.left_active(analysis)
     yield from timing.late_counts(analysis)
     yield from timing.held_across_yield(analysis)
 

@@ -17,7 +17,8 @@ _KEEPS = re.compile(
 )
 # These most likely do.
 _MAY_KEEP = re.compile(
-    r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_lora_weights"
+    r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_(lora_weights|state_dict|adapter)"
+    r"|configure|install_\w+|switch_\w+|select_db|authenticate|impersonate|update_(headers|cookies|\w*options)"
     r"|(add|register)_(tool|prompt|resource|function|listener)|tool(_plain)?|system_prompt"
 )
 # These functions of other packages set something for the whole process.
@@ -26,6 +27,8 @@ _PROCESS_SETTER = re.compile(
     r"|redirect_std(out|err)|(manual_|set_)?seed|setdefaulttimeout|install_opener|basicConfig"
     r"|set_\w+_provider|set_llm_cache|override_settings|load_dotenv|patch"
 )
+# Every call of one of these gives the same object.
+_THE_ONE = ("getLogger", "get_global_scope")
 _SIGNAL = re.compile(r"(pre|post)_(save|delete|init)|m2m_changed")
 # Proxies, which give each request an object of its own.
 _PROXY = re.compile(
@@ -68,6 +71,7 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
     name = call.name
     whole = _PROCESS_SETTER.fullmatch(name) or ref[-2:] in (("patch", "dict"), ("patch", "object"))
     whole = whole or (name == "connect" and any(map(_SIGNAL.fullmatch, ref[-2:-1])))
+    whole = whole or ref[-2:] in (("event", "listen"), ("settings", "set"))
     keeps = _KEEPS.fullmatch(name) or ref[-2:] == ("cookies", "set")
     if name in ("get", "post", "request", "build_request", "stream"):
         return _cookies(analysis, call, root, ref)
@@ -83,10 +87,15 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
         if name == "patch" and "mock" not in (*ref, *_source(root, ref[0])):
             return None  # It is an HTTP method.
         shown = "os.getcwd" if name == "chdir" else ".".join(ref)
-        sure = name == "chdir"
+        sure, write.guessed = name == "chdir", name in ("listen", "set")
         if name.startswith("redirect"):  # All that the request prints goes there.
             write.inputs = call.scope.parameters
         return _foreign(replace(write, ref=(), op="rebind"), shown + "()", sure)
+    if isinstance(root, Call) and root.name in _THE_ONE and (keeps or name == "addHandler"):
+        if any(isinstance(each, Value) for each in root.inputs):
+            return None  # Its name may be this request's own.
+        write.guessed = not keeps
+        return _foreign(replace(write, ref=(), op="rebind"), f"{root.name}().{name}()")
     types = set(analysis.program.type_names(symbol)) if symbol else set()
     if name == "write":
         keeps = not types.isdisjoint({"StringIO", "BytesIO"})
@@ -129,6 +138,25 @@ def pushed(analysis: Analysis) -> Iterator[Finding]:
             if isinstance(root, Call) and root.name == "app_context" and not root.escapes:
                 name = f"flask.g in {call.scope.name}"
                 yield finding("shared-container", "medium", name, call, [call], [], weight=4)
+
+
+def drawn(analysis: Analysis) -> Iterator[Finding]:
+    """pyplot has one current figure, which all threads draw on."""
+    for call in analysis.facts.calls:
+        if call.name == "savefig" and analysis.phases.serving.get(call.scope) == Caller.REQUEST:
+            named = ((*_source(root, ref[0]), *ref) for root, ref in call.same if ref)
+            if not call.lock and any("pyplot" in each for each in named):
+                name = f"pyplot's figure in {call.scope.name}"
+                yield finding("shared-container", "medium", name, call, [call], [], weight=4)
+
+
+def left_on_connections(analysis: Analysis) -> Iterator[Finding]:
+    """A pool gives the next request a connection with this one's schema or role."""
+    for name, use in analysis.facts.statements:
+        serving = analysis.phases.serving.get(use.scope, Caller.NONE)
+        if serving > Caller.UNSEEN and "finally" not in use.scope.marks:
+            name = f"{name} in {use.scope.name}"
+            yield finding("shared-container", "medium", name, use, [use], [], weight=4)
 
 
 def fixed_names(analysis: Analysis) -> Iterator[Finding]:

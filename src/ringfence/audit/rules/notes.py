@@ -1,11 +1,11 @@
 """Judges a store where no request's value is seen, but a request decides what is kept."""
 
-from ringfence.audit.facts import CONSTRUCTORS, KEY, Symbol, Use, parameters_in
+from ringfence.audit.facts import CONSTRUCTORS, KEY, SLOT, Symbol, Use, parameters_in
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import Caller, is_data, is_request
 from ringfence.audit.rules.shapes import POOLING, State
-from ringfence.audit.rules.stores import Leak, Store
+from ringfence.audit.rules.stores import Leak, Store, takes_an_option
 
 _ENTERS = ("__enter__", "__aenter__")
 
@@ -41,8 +41,14 @@ def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
             if refilled and serving > Caller.UNSEEN
             else None
         )
-    if store.way and "default" in symbol.marks:
+    if (
+        (store.way and "default" in symbol.marks)
+        or takes_an_option(write)
+        or _sets_for_one_call(store, state)
+    ):
         return Leak(store, "medium", serving, None, readers)
+    if _changes_a_declaration(store, serving):
+        return Leak(store, "medium", 2 * serving + 1, None, readers)
     if store.way and serving > Caller.UNSEEN and _changes_an_argument(analysis, store):
         return Leak(store, "medium", 0, None, readers)
     merges = write.aliased and write.method in ("guess", "update") and "instance" in symbol.marks
@@ -62,6 +68,28 @@ def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
         if later and (waits or later[0].scope is not scope):
             return Leak(store, "medium", serving + (store.life == Life.LONG), None, later)
     return None
+
+
+def _changes_a_declaration(store: Store, serving: Caller) -> bool:
+    """Whether it changes what a class declares, in the belief that it is this request's own."""
+    symbol, write = store.symbol, store.write
+    if store.of_class:
+        return "inherited" in symbol.marks and bool(write.conditions or write.method in POOLING)
+    of_a_class = symbol.parent and symbol.parent.kind == "class" and "instance" not in symbol.marks
+    if "cached" in symbol.marks:
+        return serving == Caller.REQUEST and bool(write.conditions)
+    varies = serving == Caller.REQUEST or write.conditions
+    return bool(store.way and of_a_class and varies) and "cache" not in symbol.short.lower()
+
+
+def _sets_for_one_call(store: Store, state: State) -> bool:
+    """Whether a client's method puts a constant, such as a media type, in what all calls send."""
+    write, steps = store.write, (store.symbol.short, *store.ref)
+    if write.inputs or steps[-1] != SLOT or not steps[-2].endswith(("headers", "params")):
+        return False
+    undone = sum(use.scope is write.scope for use in state.writes[:50]) > 1 and write.op == "edit"
+    passing = write.aliased or parameters_in(write.conditions) or undone
+    return bool(passing) and is_working(write.scope)
 
 
 def _changes_an_argument(analysis: Analysis, store: Store) -> bool:

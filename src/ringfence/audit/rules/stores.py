@@ -16,8 +16,9 @@ from ringfence.audit.facts import (
     Use,
     Value,
     Write,
+    holds_container,
 )
-from ringfence.audit.flow import aliases
+from ringfence.audit.flow import aliases, declared
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.lifetimes import Life
@@ -27,7 +28,7 @@ from ringfence.audit.rules.libraries import setters
 
 # The keys of these name settings, so every request writes the same ones.
 SETTINGS = re.compile(
-    r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|attrs|__dict__)$"
+    r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|attrs|^initial|extra_context|__dict__)$"
 )
 _STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
@@ -51,6 +52,11 @@ class Leak:
     way: Way | None
     readers: list[Use]  # The one that shows the leak best comes first.
     rule: str = ""  # Set where the kind of variable does not decide it.
+
+    def __post_init__(self) -> None:
+        guessed = self.store.write.guessed or "guessed" in self.store.symbol.marks
+        if guessed and self.severity == "high":
+            self.severity = "medium"
 
 
 def stores(analysis: Analysis) -> Iterator[Store]:
@@ -81,18 +87,26 @@ def stores(analysis: Analysis) -> Iterator[Store]:
                         borrowed = True
                         yield Store(use, symbol, use.ref, life)
                 else:
-                    ref = aliases.steps_of(way) + (use.ref if symbol else use.ref[-1:])
-                    if held.kind != "container" or ref[0] in ITEMS or "cached" in held.marks:
+                    ref = analysis.aliases.steps_of(way) + (use.ref if symbol else use.ref[-1:])
+                    if use.in_place and not (symbol or holds_container(held, ref[:-1])):
+                        continue
+                    if (
+                        held.kind != "container"
+                        or ref[0] in ITEMS
+                        or held.marks & {"cached", "outside"}
+                    ):
                         yield Store(use, held, ref, life, way)
         unknown = use in unsure and not any(map(analysis.aliases.of, unsure[use]))
-        if not symbol and unknown and use.op in _STORES:
+        if not symbol and unknown and use.op in _STORES and not use.in_place:
             yield from _by_class(analysis, use)
         if not symbol or borrowed:
             continue
         if table := _unshadowed(analysis, use, symbol):
             yield Store(replace(use, method=use.method or "guess"), table, use.ref, Life.LONG)
-        elif _changes_the_class(use, symbol):
-            yield Store(use, symbol, use.ref, Life.LONG, of_class=True)
+        elif _changes_the_class(analysis, use, symbol):
+            by_name = "inherited" in symbol.marks and symbol.short != "base_fields"
+            write = replace(use, guessed=True) if by_name else use
+            yield Store(write, symbol, use.ref, Life.LONG, of_class=True)
         elif unknown and not building and life_of(symbol) < Life.LIKELY and _is_lent(use, symbol):
             ref = tuple(SLOT if each == KEY else each for each in use.ref)
             yield Store(replace(use, method="guess"), symbol, ref, Life.LIKELY)
@@ -159,10 +173,17 @@ def _is_lent(use: Write, symbol: Symbol) -> bool:
     )
 
 
+def takes_an_option(use: Write) -> bool:
+    """Whether it pops from an object's settings, under a local name, as if they were a copy."""
+    named = use.symbol and SETTINGS.search(use.symbol.short)
+    return use.method == "pop" and use.aliased and len(use.ref) == 1 and bool(named)
+
+
 def _may_leave_a_note(use: Write) -> bool:
     return (
         bool(use.conditions)
         or use.method == "clear"
+        or takes_an_option(use)
         or (use.op == "count" and use.given)
         or (use.op == "reset" and not use.ref)
     )
@@ -201,12 +222,12 @@ def _unshadowed(analysis: Analysis, use: Write, symbol: Symbol) -> Symbol | None
     return table
 
 
-def _changes_the_class(use: Write, symbol: Symbol) -> bool:
+def _changes_the_class(analysis: Analysis, use: Write, symbol: Symbol) -> bool:
     """Whether it changes, in place, a class's default that no instance ever replaces."""
-    if symbol.short == "base_fields" and use.ref:  # A Django form copies only `fields`.
+    if use.ref and declared.is_inherited(analysis.graph, symbol):
         return True
-    declared = symbol.parent and symbol.parent.members.get(symbol.short)
-    if declared and use.ref[1:] and f"given {use.ref[0]}" in declared.marks:
+    field = symbol.parent and symbol.parent.members.get(symbol.short)
+    if field and use.ref[1:] and f"given {use.ref[0]}" in field.marks:
         return "class-default" in symbol.marks  # Each instance's field has the same arguments.
     return (
         "class-default" in symbol.marks

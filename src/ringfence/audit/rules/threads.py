@@ -1,8 +1,10 @@
 """Judges what is kept for each thread, which serves many tasks at once and requests in turn."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from types import MappingProxyType
 
-from ringfence.audit.facts import KEY, Symbol, Use, parameters_in
+from ringfence.audit.facts import KEY, Call, Symbol, Use, parameters_in
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
@@ -12,6 +14,18 @@ from ringfence.audit.rules.shapes import State
 from ringfence.audit.rules.stores import Leak, Store
 
 _IN_TASK, _NOT_CLEARED = "thread-local-in-task", "thread-local-not-cleared"
+_UNDOES = MappingProxyType(
+    {
+        "deactivate": "activate",
+        "deactivate_all": "activate",
+        "clear_contextvars": "bind_contextvars",
+        "reset_contextvars": "bind_contextvars",
+        "unbind_contextvars": "bind_contextvars",
+        "set_schema_to_public": "set_tenant",
+        "clear_script_prefix": "set_script_prefix",
+    }
+)
+_SETTERS = frozenset(_UNDOES.values())
 
 
 def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | None:
@@ -94,3 +108,20 @@ def unreset(analysis: Analysis) -> Iterator[Finding]:
             if threaded and any(is_request(each) for scope in scopes for each in scope.parameters):
                 readers = analysis.readers.of(symbol, ())
                 yield finding(_NOT_CLEARED, "medium", symbol.name, symbol, calls, readers, weight=4)
+
+
+def left_active(analysis: Analysis) -> Iterator[Finding]:
+    """What a library keeps for the thread, if a request sets it and its module never undoes it."""
+    calls: dict[tuple[Symbol, str], list[Call]] = defaultdict(list)
+    for call in analysis.facts.calls:
+        if (setter := _UNDOES.get(call.name, call.name)) in _SETTERS and not call.targets:
+            calls[call.scope.module, setter].append(call)
+    for (module, setter), (call, *more) in calls.items():
+        serves = analysis.phases.serving.get(call.scope) == Caller.REQUEST
+        if more or call.name != setter or not serves or "async" in call.scope.marks:
+            continue
+        for root, ref in call.same:
+            name = module.in_full(ref) if root is module else ()
+            if name[1:2] in (("django",), ("structlog",)) and any(a.inputs for a in call.arguments):
+                shown = f"{'.'.join(name[-2:])}() in {call.scope.name}"
+                yield finding(_NOT_CLEARED, "medium", shown, call, [call], [], weight=3)

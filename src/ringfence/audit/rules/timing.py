@@ -14,6 +14,7 @@ from ringfence.audit.facts import (
     Use,
     Value,
     Write,
+    parameters_in,
 )
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
@@ -57,7 +58,8 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
             continue
         # A table that is changed in place may be put back from a copy.
         ref = use.ref[:-1] if use.method in POOLING else use.ref
-        if KEY in ref:
+        keys = parameters_in(use.keys)
+        if KEY in ref[:-1] or (KEY in ref and not (keys and all(map(_names_a_setting, keys)))):
             continue
         swapped = first.setdefault((use.scope, use.symbol or use.root, ref), use)
         use.restores |= _was_read_before(use, swapped)
@@ -90,6 +92,11 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
                 shared = analysis.aliases.of((use.root, use.ref[:-1]))
                 if shared or not (own or called or is_request(use.root)):
                     yield swapped, use
+
+
+def _names_a_setting(key: Value) -> bool:
+    """Whether callers are likely to give the same key, as they would not give the same id."""
+    return key.name.rpartition("_")[2] in ("name", "key", "option", "setting", "overrides")
 
 
 def _was_read_before(use: Write, swapped: Write) -> bool:

@@ -12,10 +12,12 @@ from ringfence.audit.facts import (
     Call,
     Handles,
     Op,
+    Ref,
     Source,
     Symbol,
     Value,
     either,
+    is_named,
     item_of,
     step,
 )
@@ -28,6 +30,7 @@ from ringfence.audit.scan.syntax import (
     is_container,
     is_fixed,
     last_name,
+    path_of,
 )
 
 _SHALLOW = frozenset({"copy", "model_copy", "replace"})
@@ -53,6 +56,12 @@ class Assignments(Expressions):
                 self.bind(target.id, value, node)
                 if isinstance(node, ast.Call) and last_name(node) in _SHALLOW:
                     self._note_copy(target.id, node, value)
+                elif (
+                    type(node) in (ast.Dict, ast.BinOp)
+                    and self.entries
+                    and target.id in frame.names
+                ):
+                    frame.parts[target.id] = dict(self.entries)
                 return
             self.aliased = False
             outer = self.variable(target.id)
@@ -78,6 +87,7 @@ class Assignments(Expressions):
                 frame.copies[path[0]][1].update(() if path[2:] else path[1:])
         if op != "count":
             self.define_attribute(handles, value, node, target.lineno)
+            self.note_part(path_of(target), value.same)
         self.escape(value.same)
         for write in self.write(
             handles, "reset" if op == "rebind" and is_blank(node) else op, target.lineno, value
@@ -87,6 +97,13 @@ class Assignments(Expressions):
             write.awaited = isinstance(node, ast.Await)
             if op == "grow" and _is_one_pair(write.keys, value.inputs):
                 write.method = "update"
+
+    def note_part(self, path: Ref, held: Handles) -> None:
+        """After `body["tools"] = TOOLS`, a change inside the one is a change inside the other."""
+        frame = self.frame
+        inside = path[1:] and path[0] != "self" and frame.symbol.kind == "function"
+        if inside and (path[0] in frame.parts or (held and is_named(held[0]))):
+            frame.parts.setdefault(path[0], {})[path[1:]] = held
 
     def _note_copy(self, name: str, node: ast.Call, value: Value) -> None:
         call, given = value.inputs[-1], {word.arg or "" for word in node.keywords}

@@ -21,12 +21,13 @@ from ringfence.audit.facts import (
 )
 from ringfence.audit.scan.assignments import Assignments
 from ringfence.audit.scan.expressions import SHRINK
-from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed
+from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed, path_of
 
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
 _CHANGES = _GROW | SHRINK | _EDIT
-_COPIES = frozenset({"copy", "dict", "list", "reversed", "set", "sorted", "tuple"})
+_COPIES = frozenset({"copy", "dict", "enumerate", "list", "reversed", "set", "sorted", "tuple"})
+_PICKS = frozenset({"choice", "max", "min", "next"})
 _CLONES = frozenset({"copy", "deepcopy", "model_copy", "replace"})
 _VIEWS = frozenset({"copy", "items", "values"})
 _CLOCKS = frozenset(
@@ -39,8 +40,12 @@ _CLOCKS = frozenset(
 _RUNS = frozenset({"partial", "run_in_executor", "run_in_threadpool", "run_sync", "to_thread"})
 _SPAWNS = frozenset({"add_task", "start_soon", "submit"})
 _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
-_SPECIAL = _COPIES | {"cast", "getattr", "hasattr", "next", "setattr", "super", "type"}
-_SPECIAL |= {"delattr", "vars"}
+_SPECIAL = _COPIES | _PICKS | {"cast", "getattr", "hasattr", "setattr", "super", "type"}
+_SPECIAL |= {"ChainMap", "delattr", "filter", "iter", "vars", "zip"}
+# With no LOCAL, these last as long as the connection, which a pool gives to the next request.
+_SETS_UP = re.compile(
+    r"(?i)\s*(SET (SESSION )?(search_path|ROLE|\w+\.\w+)|USE(?= )|SELECT set_config(?=.*false\)))"
+)
 _STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
 _MOUNTS = re.compile(r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click")
 _SAVES = frozenset({"export", "imwrite", "save", "savefig", "to_csv", "to_excel"})
@@ -82,6 +87,10 @@ class Calls(Assignments):
             for each in arguments[0].inputs[-1:]:
                 if type(each) is Call:
                     each.manner = "awaited"
+        elif name in ("execute", "exec_driver_sql", "text") and node.args:
+            self._note_statement(
+                node.args[0], varies=bool(call.arguments[0].inputs or node.args[1:])
+            )
         elif frame.tokens and len(node.args) == 1 and _RETURN_TOKEN.fullmatch(name):
             self._give_back(dotted(node.args[0]), line)
         if name in _CLONES and any(
@@ -134,6 +143,12 @@ class Calls(Assignments):
             frame.symbol.marks.add("holds-token")
             self.facts.tokens.append((held[0], held[1], self.here(line)))
 
+    def _note_statement(self, node: ast.expr, varies: bool) -> None:
+        parts = node.values if isinstance(node, ast.JoinedStr) else [getattr(node, "left", node)]
+        text = "".join(map(self._constant, parts))
+        if (found := _SETS_UP.match(text)) and (varies or " :" in text):
+            self.facts.statements.append((found[1], self.here(node.lineno)))
+
     def _note_files(self, name: str, node: ast.Call) -> None:
         """Note a file that is written under a constant name, and then handed on."""
         files = self.frame.files
@@ -159,6 +174,8 @@ class Calls(Assignments):
     def _method(self, node: ast.Call, call: Call, owners: Handles) -> Handles | None:
         name, args = call.name, node.args
         item = SLOT if args and is_fixed(args[0]) else KEY
+        if name == "update":
+            owners = self._namespace(node, call) or owners
         if name in _CHANGES and not (name == "update" and (args[1:] or (args and node.keywords))):
             self._change(node, call, owners, item if name == "setdefault" else KEY)
         elif name in ("acquire", "release") and self.is_lock(dotted(node)[:-1]):
@@ -170,16 +187,36 @@ class Calls(Assignments):
                 variable.marks.add("mutable-default")  # Every context starts as a copy of this one.
         elif name in ("heappush", "insort"):
             self.write(item_of(_at(call, 0), KEY), "grow", call.line, _stored(call, 1), "append")
+        elif name == "choice":
+            return self._builtin(name, node, call)
+        # The object may be a table of options, whose fallback is shared.
+        fallback = _at(call, 1) if args[1:] and _may_be_shared(args[1]) else ()
+        if name == "pop" and fallback:
+            return either(fallback, ((call, ()),))
+        if name == "setdefault" and fallback and isinstance(args[0], ast.Constant):
+            self.note_part((*path_of(node.func)[:-1], repr(args[0].value)), fallback)
         if name in ("get", "setdefault") and len(args) < 3 and not node.keywords:
             # The object may be a container, or have a `get` of its own.
-            fallback = args[1:] and (is_fixed(args[1]) or isinstance(args[1], ast.Subscript))
-            found = either(step(owners, item), _at(call, 1) if fallback else ())
+            found = either(step(owners, item), fallback)
             if item == SLOT and not args[1:]:  # A context variable's `get` takes only a fallback.
                 found = either(found, _at(call, 0))
             return either(found, ((call, ()),))
         if name in _VIEWS:
             return step(step(_at(call, 0) if args else owners, EACH), WRAP)
         return None
+
+    def _namespace(self, node: ast.Call, call: Call) -> Handles:
+        """Reads an `update` of the module's variables, or of a new object's attributes."""
+        match node.func, node.args:
+            case ast.Attribute(ast.Call(ast.Name("globals"))), _ if (
+                call.scope.short != "__getattr__"
+            ):
+                table = self.module.add("globals", "container", call.line)
+                return ((self.module.members.setdefault("globals", table), ()),)
+            case ast.Attribute(ast.Attribute(ast.Name(name), "__dict__")), [_] if name != "self":
+                copied = ((to, ref[:-1]) for to, ref in _at(call, 0) if ref[-1:] == ("__dict__",))
+                self.frame.copies[name] = tuple(copied), set()
+        return ()
 
     def _change(self, node: ast.Call, call: Call, owners: Handles, item: str) -> None:
         name = call.name
@@ -218,14 +255,22 @@ class Calls(Assignments):
                 return step(first, "__class__" if name == "type" else "__dict__")
             case "cast", [_, _]:
                 return _at(call, 1)
-            case "next", [_, *_]:
+            case ("next", [_, *_]) | ("choice" | "max" | "min", [_]):
                 return step(first, EACH)
+            case "ChainMap" | "iter", [_, *_]:
+                return first
+            case "filter" | "zip", [_, *more]:  # Of a pair, the last part is followed.
+                return step(step(_at(call, len(more)), EACH), WRAP)
             case "super", _:
                 own = self.frame.symbol.parameters[:1]
                 return step(own[0].same, SUPER) if own else ()
             case _, [_, *_] if name in _COPIES:
                 return step(step(first, EACH), WRAP)
         return None
+
+
+def _may_be_shared(node: ast.expr) -> bool:
+    return is_fixed(node) or isinstance(node, ast.Subscript | ast.Attribute)
 
 
 def _is_self(source: object) -> bool:

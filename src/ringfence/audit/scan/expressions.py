@@ -3,6 +3,7 @@
 import ast
 
 from ringfence.audit.facts import (
+    ASKED,
     EACH,
     KEY,
     SLOT,
@@ -16,12 +17,14 @@ from ringfence.audit.facts import (
     Value,
     Write,
     either,
+    is_named,
     step,
 )
 from ringfence.audit.scan.scopes import Scopes
 from ringfence.audit.scan.syntax import (
     is_fixed,
     last_name,
+    path_of,
 )
 
 SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
@@ -34,6 +37,8 @@ class Expressions(Scopes):
             return self._name(node.id, whole=True)
         if type(node) is ast.Attribute:
             if type(node.value) is ast.Name:
+                if node.attr in ASKED and node.value.id in ("request", "req"):
+                    return self._asked(node.value.id, node)
                 # `request.app` is everyone's, though it is reached through a request.
                 return step(self._name(node.value.id, node.attr != "app" and None), node.attr)
             return step(self.holder(node.value), node.attr)
@@ -46,6 +51,14 @@ class Expressions(Scopes):
             return step(base, SLOT if is_fixed(node.slice) else KEY)
         return self.visit(node)
 
+    def _asked(self, request: str, node: ast.Attribute) -> Handles:
+        """What a request asks for is a value of its own, which does not say who asks."""
+        start = len(self.seen)
+        same, scope = step(self._name(request, None), node.attr), self.frame.symbol
+        if inputs := self.seen[start:]:
+            self.seen[start:] = [Value("variable", node.attr, scope, node.lineno, inputs, same)]
+        return same
+
     def holder(self, node: ast.expr) -> Handles:
         """The same, for what is looked into. A shallow copy's parts are the original's."""
         found = self.locate(node)
@@ -53,6 +66,8 @@ class Expressions(Scopes):
             original, replaced = self.frame.copies.get(node.value.id, ((), set()))
             if original and node.attr not in replaced:
                 return step(original, node.attr)
+        if self.frame.parts and (path := path_of(node)) and path[0] in self.frame.parts:
+            return self.frame.parts[path[0]].get(path[1:], found)
         return found
 
     def _name(self, name: str, whole: bool | None) -> Handles:
@@ -123,9 +138,14 @@ class Expressions(Scopes):
             found = either(found, self.visit(each))
         return found
 
-    def on_BinOp(self, node: ast.BinOp) -> None:
-        self.visit(node.left)
-        self.visit(node.right)
+    def on_BinOp(self, node: ast.BinOp) -> Handles:
+        left, right = self.visit(node.left), self.visit(node.right)
+        # The result is a new container, with the same items.
+        first = step(left, SLOT) if left and type(node.op) is ast.Add else ()
+        self.entries = {("0",): first} if first and is_named(first[0]) else {}
+        if type(node.op) is ast.BitOr:
+            return tuple((root, (*ref, SLOT, WRAP)) for root, ref in filter(is_named, left + right))
+        return ()
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> None:
         self.visit(node.operand)
@@ -146,28 +166,33 @@ class Expressions(Scopes):
             self.frame.symbol.marks.add("compares")
         self.walk([node.left, *node.comparators], "limit" if ordered else None)
 
-    def on_List(self, node: ast.List | ast.Tuple | ast.Set | ast.Dict) -> Handles:
+    def on_List(self, node: ast.List | ast.Tuple | ast.Set) -> Handles:
         found: Handles = ()
-        if isinstance(node, ast.Dict):  # Its keys are not followed, so one shared value is not all.
-            self.walk(node.keys)
-            for key, each in zip(node.keys, node.values, strict=True):
-                held = self.visit(each)
-                self.escape(held)
-                if (
-                    type(each) is ast.Constant
-                    and type(key) is ast.Constant
-                    and key.value == "thread_id"
-                    and each.value
-                ):
-                    self.facts.names.append((f"thread_id {each.value!r}", self.here(each.lineno)))
-                found = found if key else either(found, step(held, EACH))
-        else:
-            for each in node.elts:
-                if held := self.visit(each):
-                    found = either(found, held)
+        for each in node.elts:
+            if held := self.visit(each):
+                found = either(found, held)
         return step(found, WRAP)
 
-    on_Tuple = on_Set = on_Dict = on_List
+    on_Tuple = on_Set = on_List
+
+    def on_Dict(self, node: ast.Dict) -> Handles:
+        found: Handles = ()
+        entries: dict[Ref, Handles] = {}
+        self.walk(node.keys)
+        for key, each in zip(node.keys, node.values, strict=True):
+            held = self.visit(each)
+            self.escape(held)
+            if not key:
+                found = either(found, step(held, EACH))
+            elif type(key) is ast.Constant:
+                if held and is_named(held[0]):
+                    entries[(repr(key.value),)] = held
+                elif key.value == "thread_id" and type(each) is ast.Constant and each.value:
+                    self.facts.names.append((f"thread_id {each.value!r}", self.here(each.lineno)))
+        self.entries = entries
+        if len(entries) == len(node.keys):  # Keys are not followed far, so all must be shared.
+            found = tuple(held[0] for held in entries.values())[:3]
+        return step(found, WRAP)
 
     def on_Starred(self, node: ast.Starred) -> Handles:
         return step(self.visit(node.value), EACH)

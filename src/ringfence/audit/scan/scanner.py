@@ -13,8 +13,10 @@ from ringfence.audit.scan.syntax import (
     dependency,
     dotted,
     hinted,
+    is_a_new_id,
     is_container,
     last_name,
+    left_out_of_key,
     parameters,
 )
 
@@ -62,9 +64,12 @@ class Scanner(Statements):
     def _body(self, frame: Frame, body: list[ast.stmt]) -> None:
         """Inner functions are read last, when all the names around them are known."""
         outer, self.frame = self.frame, frame
+        calls = len(self.facts.calls)
         for statement in body:
             self.visit(statement)
             self.seen.clear()
+        if frame.yields:
+            self.entered_by_hand(self.facts.calls[calls:])
         for root, ref in frame.symbol.returns:
             if isinstance(root, Symbol) and root.parent is frame.symbol and ref in ((), (WRAP,)):
                 frame.symbol.marks.add("factory")
@@ -135,6 +140,8 @@ class Scanner(Statements):
         if node.name.endswith(("_locked", "_unlocked", "_nolock")) or LOCK.search(decorators):
             frame.lock = node.lineno
         self._parameters(frame, node.args)
+        for each in node.decorator_list if "cache" in decorators else ():
+            symbol.marks.update(f"unkeyed {name}" for name in left_out_of_key(each, [*frame.names]))
         if {"host", "port"} <= frame.names.keys() and _LISTENS.search(node.name):
             symbol.marks.add("start-up")
         if outer.symbol.kind == "class" and symbol.parameters and "staticmethod" not in decorators:
@@ -174,12 +181,15 @@ class Scanner(Statements):
                 depends := dependency(each.annotation, default)
             ):
                 self._inject(value, depends)
-            elif is_container(default) or (
-                isinstance(default, ast.Call) and not _DESCRIBES.fullmatch(last_name(default))
+            elif (
+                is_container(default)
+                or is_a_new_id(default)
+                or (isinstance(default, ast.Call) and not _DESCRIBES.fullmatch(last_name(default)))
             ):
                 kept = function.members[name] = define(function, name, default, function.line)
                 kept.marks.add("default")
                 value.same = ((kept, ()), *value.same)
+                value.hint = value.hint or (kept.refs[0] if kept.refs else ())
             elif isinstance(default, ast.Name | ast.Attribute):
                 value.same = either(value.same, self.locate(default))
             if isinstance(default, ast.Call) and self.module.in_full(dotted(default))[1:2] == (

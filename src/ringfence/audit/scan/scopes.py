@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.audit.facts import Facts, Handles, Op, Source, Symbol, Use, Value, either
+from ringfence.audit.facts import Facts, Handles, Op, Ref, Source, Symbol, Use, Value, either
 from ringfence.audit.scan.syntax import define
 
 _BUILTINS = frozenset(dir(builtins))
@@ -28,6 +28,7 @@ class Frame:
     later: list[Callable[[], None]] = field(default_factory=list)  # Its functions' bodies.
     captured: list[Source] = field(default_factory=list)  # What it reads of outer functions.
     copies: dict[str, tuple[Handles, set[str]]] = field(default_factory=dict)  # Shallow ones.
+    parts: dict[str, dict[Ref, Handles]] = field(default_factory=dict)  # Put inside a variable.
     files: dict[str, Use] = field(default_factory=dict)  # Those written under a constant name.
     conditions: tuple[Source, ...] = ()
     awaits: int = 0
@@ -53,6 +54,7 @@ class Scopes:
         self.given = 0  # Rises with each read of what came in through a parameter.
         self.reading: Op = "read"
         self.aliased = False  # Whether the last name that was read is a local variable.
+        self.entries: dict[Ref, Handles] = {}  # Those of the last dict display, by constant key.
         self.locks: set[str] = set()  # Names that were given a lock, whatever they are called.
 
     def visit(self, node: ast.AST) -> Handles:
@@ -152,6 +154,7 @@ class Scopes:
             if old := frame.names.get(name):
                 frame.replaced.append(old)
                 frame.copies.pop(name, None)
+                frame.parts.pop(name, None)
             if node:
                 frame.assigned.setdefault(name, node)
             frame.names[name] = value if value.name == name else _renamed(value, name)

@@ -16,10 +16,17 @@ from ringfence.audit.facts import (
     item_of,
 )
 from ringfence.audit.scan.calls import Calls
-from ringfence.audit.scan.syntax import dotted, hinted, is_container, last_name
+from ringfence.audit.scan.syntax import (
+    dotted,
+    falls_back_on_a_container,
+    hinted,
+    is_container,
+    last_name,
+)
 
 _TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
 _ENTERS = ("enter_context", "enter_async_context")
+_VALUES = (ast.Constant, ast.JoinedStr, ast.Tuple)
 _MISSES = frozenset({"KeyError", "NameError"})
 _A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
 
@@ -32,6 +39,11 @@ class Statements(Calls):
             for each in targets:  # A deferred import, which is the same for every request.
                 self.bind(last_name(each), source)
             return source.same
+        if source and source.kind == "self" and type(name := targets[0]) is ast.Name:
+            fresh = name.id not in frame.names and name.id not in frame.declared
+            if fresh and len(targets) == 1:
+                frame.names[name.id] = source
+                return source.same
         value = self.evaluate(node, "test" if isinstance(node, ast.BoolOp) else None)
         value.hint = hinted(hint) or (source.hint if source else ())
         for target in targets:
@@ -40,8 +52,8 @@ class Statements(Calls):
                 case ast.BinOp(left, _, ast.Constant(int())) if dotted(left) == dotted(target):
                     op = "count"
                 case ast.Call(call, [_, *_]) if _TAKE_TOKEN.fullmatch(last_name(call)):
-                    name = ".".join(dotted(call)[:-1] or dotted(call))
-                    frame.tokens[dotted(target)] = name, self.here(call.lineno), frame.yields
+                    owner = ".".join(dotted(call)[:-1] or dotted(call))
+                    frame.tokens[dotted(target)] = owner, self.here(call.lineno), frame.yields
             self.store(target, op, value, node)
         return value.same
 
@@ -72,14 +84,10 @@ class Statements(Calls):
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         value, target = self.evaluate(node.value), node.target
         local = self.frame.names.get(target.id) if isinstance(target, ast.Name) else None
-        named = (ref for root, ref in (local.same if local else ()) if root is self.module)
-        tables = (self.module.members.get(ref[0]) for ref in named if len(ref) == 1)
-        table = any(each and each.kind == "container" for each in tables)
-        merges = isinstance(node.op, ast.BitOr) and (table or isinstance(node.value, ast.Dict))
-        if merges or table or isinstance(node.value, ast.List | ast.ListComp):  # In place.
-            items = item_of(self.locate(target), KEY)
-            self.write(items, "grow", node.lineno, value, "update" if merges else "extend")
-        elif not local:
+        sure = isinstance(node.value, ast.List | ast.ListComp | ast.Dict)
+        if type(node.op) in (ast.Add, ast.BitOr) and (local or type(node.value) not in _VALUES):
+            self._add_in_place(node, value, sure)
+        if not (sure or local):
             removes = isinstance(node.op, ast.Sub) and is_container(node.value)
             op: Op = "rebind" if isinstance(node.value, ast.Tuple) else "count"
             self.store(target, "shrink" if removes else op, value)
@@ -94,6 +102,18 @@ class Statements(Calls):
             value.inputs, value.same = (local, *value.inputs), local.same
             value.given |= local.given
             self.bind(local.name, value)
+
+    def _add_in_place(self, node: ast.AugAssign, value: Value, sure: bool) -> None:
+        """`+=` and `|=` change a container itself, where they would replace a number or a text."""
+        method, items = "extend" if type(node.op) is ast.Add else "update", self.holder(node.target)
+        first = self.frame.assigned.get
+        added = first(node.value.id) if type(node.value) is ast.Name else node.value
+        old = first(node.target.id) if type(node.target) is ast.Name else None
+        likely = is_container(added) or (type(added) is ast.Tuple and added is not node.value)
+        likely |= falls_back_on_a_container(old)
+        likely &= type(node.target) is not ast.Attribute
+        for write in self.write(item_of(items, KEY), "grow", node.lineno, value, method):
+            write.in_place, write.guessed = not (sure or likely), likely and not sure
 
     def on_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -170,6 +190,19 @@ class Statements(Calls):
                     self._suspend(call.name, call.arguments[0].same, call.line)
 
     on_AsyncWith = on_With
+
+    def entered_by_hand(self, calls: list[Call]) -> None:
+        """Note each `__enter__()` of a generator that is not left before its last `yield`."""
+        entered: dict[Handles, Call] = {}
+        for call in calls:
+            if call.scope is self.frame.symbol and call.line < self.frame.last_yield:
+                owners = tuple((root, ref[:-1]) for root, ref in call.same)
+                if call.name in ("__enter__", "__aenter__"):
+                    entered[owners] = call
+                elif call.name in ("__exit__", "__aexit__"):
+                    entered.pop(owners, None)
+        for owners, call in entered.items():
+            self._suspend(call.name, owners, call.line)
 
     def _suspend(self, name: str, entered: Handles, line: int) -> None:
         """Note a `with` that stays open while the generator's consumer runs."""

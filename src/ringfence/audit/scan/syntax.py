@@ -16,6 +16,8 @@ _REMEMBERS = re.compile(
     r"Conversation\w*(Memory|Chain)|(InMemory)?ChatMessageHistory|ChatMemoryBuffer|start_chat"
     r"|as_chat_engine|(Langchain|Langfuse|AsyncIterator)?CallbackHandler|DataLoader|SessionLocal"
     r"|AsyncSession|cursor|OAuth[12]Session|from_client_(config|secrets_file)"
+    r"|(Assistant|Conversable|UserProxy|Code|ToolCalling)Agent|GroupChat|SQLiteSession|HTML2Text"
+    r"|Python(Ast)?REPL(Tool)?"
 )
 _MEMORIES = ("memory", "chat_history")
 _DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
@@ -60,6 +62,13 @@ def is_container(node: ast.expr | None) -> bool:
     return isinstance(node, _DISPLAYS)
 
 
+def falls_back_on_a_container(node: ast.expr | None) -> bool:
+    """Whether it is like `given or []` or `table.get(key, [])`, and so is a container itself."""
+    if isinstance(node, ast.Call) and last_name(node) in ("get", "getattr", "pop", "setdefault"):
+        return any(map(is_container, node.args[1:]))
+    return isinstance(node, ast.BoolOp) and is_container(node.values[-1])
+
+
 def is_blank(node: ast.expr | None) -> bool:
     """Whether assigning this wipes a variable: a constant, or an empty container."""
     match node:
@@ -77,6 +86,42 @@ def is_fixed(key: ast.expr) -> bool:
     )
 
 
+def path_of(node: ast.expr) -> Ref:
+    """The steps of a name such as `a.b["c"]`, if all its keys are constants."""
+    steps: Ref = ()
+    while True:
+        if type(node) is ast.Attribute:
+            steps, node = (node.attr, *steps), node.value
+        elif type(node) is ast.Subscript and type(node.slice) is ast.Constant:
+            steps, node = (repr(node.slice.value), *steps), node.value
+        else:
+            return (node.id, *steps) if type(node) is ast.Name else ()
+
+
+def is_a_new_id(node: ast.expr | None) -> bool:
+    match node:
+        case ast.Call(ast.Name("str"), [inner]) | ast.Attribute(inner, "hex"):
+            return is_a_new_id(inner)
+    return isinstance(node, ast.Call) and last_name(node) in ("uuid4", "token_hex", "token_urlsafe")
+
+
+def left_out_of_key(decorator: ast.expr, names: list[str]) -> list[str]:
+    """The parameters that a cache decorator's own key does not use."""
+    if last_name(decorator) in ("cache_data", "cache_resource"):  # Streamlit's.
+        return [name for name in names if name[0] == "_"]
+    for word in decorator.keywords if isinstance(decorator, ast.Call) else ():
+        match word.arg, word.value:
+            case "key", ast.Constant(str(text)):
+                return [name for name in names if "{" + name not in text]
+            case "key", ast.Lambda(args, body):
+                used = {each.id for each in ast.walk(body) if isinstance(each, ast.Name)}
+                own = [each.arg for each in args.args]
+                rest = [each.arg for each in (args.vararg, args.kwarg, *args.kwonlyargs) if each]
+                left = [name for name, each in zip(names, own, strict=False) if each not in used]
+                return left + (names[len(own) :] if used.isdisjoint(rest) else [])
+    return []
+
+
 def global_named(node: ast.expr) -> str:
     """The name in `globals()["name"]`."""
     match node:
@@ -91,6 +136,12 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
     maker = last_name(value) if isinstance(value, ast.Call) else ""
     if is_blank(value) or (maker and symbol.kind == "container" and maker != "dict"):
         symbol.marks.add("blank")
+    if isinstance(value, ast.Dict) and value.values and all(map(is_container, value.values[:20])):
+        symbol.marks.add("nested")
+    elif falls_back_on_a_container(value):
+        symbol.marks.add("or-container")
+    elif owner.kind != "module" and is_a_new_id(value):
+        symbol.marks.add("new-id")
     if isinstance(value, ast.Call):
         options = {word.arg: word.value for word in value.keywords}
         if symbol.kind == "value":
