@@ -135,7 +135,7 @@ class Finding:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """In rank order. Many findings of one writer, owner, name or source must not hide others."""
+    """In rank order. Many findings of one writer, owner, name, source or file hide no others."""
     seen: Counter[object] = Counter()
     found = []
     for each in sorted(findings, key=attrgetter("rank")):
@@ -143,8 +143,9 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         kin.append((each.severity, each.rule, each.name.rpartition(".")[2]))
         kin.append((each.severity, each.file, each.name.rpartition(".")[0]))
         kin += [(each.severity, step.place, step.text) for step in each.flow[:1]]
-        found.append(replace(each, weight=each.weight - max(2, *map(seen.__getitem__, kin)) + 2))
-        seen.update(kin)
+        repeats = max(2 * (max(map(seen.__getitem__, kin)) - 1), seen[each.severity, each.file] - 4)
+        found.append(replace(each, weight=each.weight - max(repeats, 0)))
+        seen.update([*kin, (each.severity, each.file)])
     return sorted(found, key=attrgetter("rank"))
 
 

@@ -82,7 +82,11 @@ class CallGraph:
                 self.sites[call.made].append(call)
             if call.made and call.scope.short != "<main>":
                 late = "singleton" if call in kept else "called-late"
-                call.made.marks.add("called-early" if call.scope.kind == "module" else late)
+                mark = "called-early" if call.scope.kind == "module" else late
+                # That a test or an example keeps one says nothing of how the project does.
+                shown = (call.scope.module.marks - call.made.module.marks) & {"test", "example"}
+                if mark == "called-late" or not shown:
+                    call.made.marks.add(mark)
 
     def link_methods(self, facts: Facts) -> None:
         """Settle the other calls, once each variable's writes are known."""

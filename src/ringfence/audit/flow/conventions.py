@@ -15,7 +15,10 @@ _HOSTED_BASES = re.compile(
     r"HTTPBearer|HTTPBasic|OAuth2\w+Bearer|APIKey(Header|Query|Cookie)|ContextDecorator|\w*Spider"
     r"|AuthenticationBackend|SpanProcessor|CustomLogger|LitAPI|BasePredictor"
 )
-_HOSTED_BY = frozenset({"logging.Filter", "logging.Formatter", "template.Node"})
+_HOSTED_BY = frozenset(
+    {"logging.Filter", "logging.Formatter", "template.Node", "views.Feed", "sitemaps.Sitemap"}
+    | {"socketio.Namespace", "socketio.AsyncNamespace", "flask_socketio.Namespace"}
+)
 _HOSTED_CALLS = (
     frozenset({"scope", "receive", "send"}),
     frozenset({"environ", "start_response"}),
@@ -30,7 +33,11 @@ BUILT_ONCE = re.compile(
     r"|Authenticator|Auth|Hooks?|CallbackHandler|Wrapper|Instrumentor|Pipeline|Retriever|Throttle"
     r"|Limiter|Dispatcher|Orchestrator|Proxy|LLM|API|Api|Transport|Connector|Tracer|Chain|Assistant"
     r"|Guardrail|Embedder|Embeddings|Reranker|Predictor|Llm|(AI|Chat|LLM|Language)Model|Controller"
-    r"|Database|Pool)(Base|Mixin)?$"
+    r"|Database|Pool|Validator|Policy|Strategy|Processor|Resolver|Storage)(Base|Mixin)?$"
+)
+# Of those, the names that are seldom given to what is made for each request.
+SURELY_ONCE = re.compile(
+    r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Server|App|Application|Gateway|Bot|API|Api)(Base)?$"
 )
 PER_REQUEST = re.compile(
     r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
@@ -48,7 +55,7 @@ def is_hosted(cls: Symbol, names: list[str]) -> bool:
         return True  # An application's extension, or a descriptor that all instances share.
     if any(map(PER_REQUEST.search, names[:2])):
         return False
-    if any(map(_decorates, cls.members.values())):
+    if any(map(decorates, cls.members.values())):
         return True  # All calls of the decorated function share it.
     for name in ("__init__", *_ENTRIES, *_HOOKS):
         if method := cls.members.get(name):
@@ -65,7 +72,7 @@ def is_built_once(parameter: Value) -> bool:
     return any(map(BUILT_ONCE.search, (parameter.name.title(), *parameter.hint[-1:])))
 
 
-def _decorates(method: Symbol) -> bool:
+def decorates(method: Symbol) -> bool:
     wraps = method.short == "__call__" or ("factory" in method.marks and method.short[0] != "_")
     names = [each.name for each in method.parameters[1:]]
     return wraps and len(names) == 1 and names[0] in ("f", "fn", "func", "function", "view")

@@ -16,7 +16,14 @@ from ringfence.audit.facts import (
     parameters_in,
 )
 from ringfence.audit.flow.calls import CallGraph
-from ringfence.audit.flow.conventions import BUILT_ONCE, PER_REQUEST, is_hosted, serves
+from ringfence.audit.flow.conventions import (
+    BUILT_ONCE,
+    PER_REQUEST,
+    SURELY_ONCE,
+    decorates,
+    is_hosted,
+    serves,
+)
 from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
 from ringfence.audit.flow.single import is_single
 
@@ -52,6 +59,8 @@ class Lifetimes:
             if use.op == "rebind" and use.scope.short == "__new__" and use.root is use.scope.parent:
                 use.root.marks.add("one-instance")
             elif isinstance(use, Write) and use.symbol and use.symbol.short == "__dict__":
+                if use.ref:
+                    continue
                 held = (graph.program.resolve(*each)[0] for each in use.same)
                 if use.symbol.parent and any(each and is_single(each) for each in held):
                     use.symbol.parent.marks.add("one-instance")  # They all have one `__dict__`.
@@ -91,12 +100,39 @@ class Lifetimes:
             return Life.SHORT
         return Life.LONG if owner in self._phases.starting else Life.LIKELY
 
+    def is_built_early(self, cls: Symbol) -> bool:
+        """Whether a framework builds it once, or the project is seen to build one that lasts."""
+        family = (cls, *self._graph.subclasses.get(cls, [])[:50])
+        lineage = self._graph.program.lineage(cls)
+        if any(each.marks & {"one-instance", "hosted"} for each in (*family, *lineage)):
+            return True
+        if cls.kind != "class":
+            return True
+        lives = {life for each in family for life in self._lives(self._sites.get(each, ()), each)}
+        if Life.LONG in lives or not lives:
+            return self.of(cls) > Life.SHORT
+        return self._hosted(cls) and not any(map(decorates, cls.members.values()))
+
+    def is_a_service(self, cls: Symbol) -> bool:
+        """Whether its name or its methods show that it is meant to serve many callers."""
+        return any(map(SURELY_ONCE.search, self._names(cls))) or self._hosted(cls) or serves(cls)
+
+    def is_also_brief(self, cls: Symbol) -> bool:
+        """Whether the project is seen to make one, or one of a subclass, for a single use."""
+        family = (cls, *self._graph.subclasses.get(cls, [])[:50])
+        return any(Life.SHORT in self._lives(self._sites.get(each, ()), each) for each in family)
+
     def is_for_users(self, symbol: Symbol) -> bool:
         """Whether the project leaves it to its users to make the variable's owner."""
         owner = symbol.parent or symbol
         family = (owner, *self._graph.subclasses.get(owner, [])[:50])
         made = (call for each in family for call in self._sites.get(each, ()))
         return not (self._graph.callers.get(owner) or next(made, None))
+
+    def may_be_shared(self, symbol: Symbol) -> bool:
+        """False for a view's mixin, and for a class that makes a copy of itself for each use."""
+        owner = symbol.parent or symbol
+        return not (owner.short.endswith("Mixin") or any(map(_COPIES.search, owner.members)))
 
     def is_a_callback(self, method: Symbol) -> bool:
         """Whether a framework calls it, to tell a long-lived object of each request's steps."""
@@ -148,7 +184,8 @@ class Lifetimes:
             return Life.UNKNOWN if built and not sure else Life.SHORT
         if any(map(self._hosted, lineage)) or "hosted" in cls.marks:
             return Life.LONG
-        if any(map(PER_REQUEST.search, (n for n in names if n != "Protocol"))):
+        brief = any(map(PER_REQUEST.search, (n for n in names if n != "Protocol")))
+        if brief and (sites or not SURELY_ONCE.search(cls.short)):
             return Life.SHORT
         if Life.SHORT in lives or any("cloned" in each.marks for each in lineage):
             return Life.UNKNOWN

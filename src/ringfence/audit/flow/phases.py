@@ -55,7 +55,7 @@ _AT_IMPORT = ("__init_subclass__", "__pydantic_init_subclass__", "__set_name__")
 
 def is_request(parameter: Value) -> bool:
     if _REQUEST.fullmatch(parameter.name):
-        return True
+        return parameter.hint != ("str",)
     if parameter.name in ("scope", "receive", "send"):
         return {"scope", "send"} <= {each.name for each in parameter.scope.parameters}
     return bool(parameter.hint and _REQUEST_TYPE.fullmatch(parameter.hint[-1]))
@@ -73,6 +73,10 @@ def says_who(parameter: Value) -> bool:
 def _is_a_person(parameter: Value) -> bool:
     named = PERSON.fullmatch(parameter.name) and not parameter.name.endswith("name")
     return bool(named) or is_request(parameter)
+
+
+def sets_up(function: Symbol) -> bool:
+    return bool(_HOOK.search(function.short)) and function.short not in CONSTRUCTORS
 
 
 def is_data(parameter: Value) -> bool:
@@ -124,6 +128,7 @@ class Phases:
             for use in reads
             if use.scope.kind == "function" and "test" not in use.scope.module.marks
         ]
+        self.has_requests = bool(levels[Caller.REQUEST])
         self.serving: dict[Symbol, Caller] = {}
         for level in Caller.REQUEST, Caller.LIKELY, Caller.UNSEEN:
             self.serving |= dict.fromkeys(self._reach(levels[level], self.serving), level)
@@ -201,8 +206,7 @@ class Phases:
             or [each.name for each in function.parameters] in (["app"], ["application"], ["bot"])
             or (is_metaclass(owner) and function.short != "__call__")
         )
-        named = _HOOK.search(function.short) and function.short not in CONSTRUCTORS
-        if early or (named and not any(map(_is_a_person, function.parameters))):
+        if early or (sets_up(function) and not any(map(_is_a_person, function.parameters))):
             self._builders.append(function)
             if early or not any(map(is_data, function.parameters)):
                 self._hooks.add(function)

@@ -13,8 +13,9 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import Caller
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules import caches, defaults, libraries, threads, timing
+from ringfence.audit.rules import caches, counters, defaults, libraries, threads, timing
 from ringfence.audit.rules.leaks import Judge
+from ringfence.audit.rules.proof import is_a_shared_swap, is_proven
 from ringfence.audit.rules.shapes import Shape, State
 from ringfence.audit.rules.stores import Leak, Store, stores
 
@@ -32,7 +33,7 @@ def findings(analysis: Analysis) -> Iterable[Finding]:
 def _all(analysis: Analysis) -> Iterator[Finding]:
     state_of = cache(partial(State, analysis))
     found = list(stores(analysis))
-    cached = [each for each in analysis.facts.functions if caches.keeps_result(analysis, each)]
+    cached = [each for each in analysis.facts.functions if _is_one_cache(analysis, each)]
     inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
     inputs += (each.write.conditions for each in found if each.life == Life.LONG)
     analysis.origins.trace(source for each in inputs for source in each)
@@ -41,6 +42,8 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     for store in found:
         early = analysis.phases.at_import(store.write.scope)
         if leak := (None if early else judge.leak(store)) or _set_once(analysis, store):
+            if leak.severity == "high" and not is_proven(analysis, leak):
+                leak.severity = "medium"
             leaks[_key(store)].append(leak)
     for swapped, restored in timing.swaps(analysis):
         leak = _swap(analysis, swapped, restored)
@@ -66,6 +69,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
             yield from defaults.of_a_context(analysis, state_of(symbol), handed[symbol])
         if "remembers" in symbol.marks:
             yield from libraries.remembered(analysis, symbol)
+    yield from counters.per_run(analysis, state_of)
     yield from defaults.handed_out(analysis)
     yield from defaults.made_once(analysis)
     yield from caches.memoized(analysis, cached)
@@ -80,6 +84,14 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     yield from threads.left_active(analysis)
     yield from timing.late_counts(analysis)
     yield from timing.held_across_yield(analysis)
+
+
+def _is_one_cache(analysis: Analysis, function: Symbol) -> bool:
+    """A method's cache has `self` in its key, so each request's own object has its own entries."""
+    if not caches.keeps_result(analysis, function):
+        return False
+    method = any(each.kind == "self" for each in function.parameters[:1])
+    return not (method and function.parent) or analysis.lifetimes.of(function.parent) > Life.SHORT
 
 
 def _key(store: Store) -> _Key:
@@ -115,7 +127,8 @@ def _swap(analysis: Analysis, swapped: Write, restored: Write) -> Leak:
     way, readers = analysis.origins.of(swapped.inputs), analysis.readers.of(symbol, swapped.ref)
     readers.sort(key=lambda use: use.scope is swapped.scope)
     if "async" in swapped.scope.marks and restored.restores:
-        return Leak(store, "high", 8, way, readers, "swap-and-restore")
+        severity = "high" if is_a_shared_swap(analysis, symbol, way) else "medium"
+        return Leak(store, severity, 8, way, readers, "swap-and-restore")
     return Leak(store, "medium", 7 if restored.awaits else 5, way, readers, "swap-and-restore")
 
 
@@ -137,9 +150,6 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
     example = "example" in store.write.scope.module.marks
-    served = best.way and (best.way.is_ambient or "handler" in best.way.origin.scope.marks)
-    if example and severity == "high" and best.way and not served:
-        severity = "medium"  # It may be a script, which serves nobody.
     weight = best.weight - 6 * example
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
     return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")

@@ -3,7 +3,17 @@
 import re
 from collections.abc import Callable
 
-from ringfence.audit.facts import CONSTRUCTORS, EACH, KEY, Call, Symbol, Use, Value, parameters_in
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    EACH,
+    KEY,
+    Call,
+    Source,
+    Symbol,
+    Use,
+    Value,
+    parameters_in,
+)
 from ringfence.audit.flow.aliases import is_constant
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.calls import filling
@@ -17,6 +27,9 @@ from ringfence.audit.rules.signs import Signs
 from ringfence.audit.rules.stores import SETTINGS, Leak, Store
 
 _A_CONNECTION = re.compile(r"(\w+_)?(session|db|conn(ection)?|client|http|pool|redis)")
+_READIES = re.compile(
+    r"context|current|request|session|^(on|before|pre|begin|start|prepare|bind)(_|$)"
+)
 _CHANGES_IN_PLACE = ("", "append", "extend", "setdefault", "concat", "guess")
 
 
@@ -54,7 +67,7 @@ class Judge:
             return None
         state = self._state_of(symbol)
         if not caller:
-            return notes.leak(self._analysis, store, state)
+            return notes.leak(self._analysis, store, state) or self._parked(store, state)
         if write.method == "put":
             return self._queued(store, way, caller)
         tags = (way and way.personal) or store.ref[-1:] in (("addFilter",), ("addHandler",))
@@ -88,15 +101,41 @@ class Judge:
         write, graph = store.write, self._analysis.graph
         if len(write.keys) != 1 or (key := write.keys[0]) not in write.scope.parameters:
             return None
+        weak = None
         values = [each for each in parameters_in(write.inputs) if each.scope is write.scope]
         for call, given in graph.passed(key) if isinstance(key, Value) else ():
-            named = (isinstance(each, Use) and each.symbol for each in given.inputs)
-            if graph.is_sure(call) and all(each and is_constant(each) for each in named):
+            if graph.is_sure(call) and all(map(_never_varies, given.inputs)):
                 passed = [given for each in values for given in filling(call, each)]
                 way = self._analysis.origins.of([s for given in passed for s in given.inputs])
                 if way and (way.personal or way.caller == Caller.REQUEST):
                     return self._unkeyed(store, state, way, way.caller, False)
-        return None
+                phases = self._analysis.phases
+                varies = not all(_never_varies(s) for given in passed for s in given.inputs)
+                served = phases.serving.get(call.scope, 0) > (Caller.NONE if way else Caller.UNSEEN)
+                if varies and served and call.scope not in phases.starting:
+                    readers = self._analysis.readers.of(store.symbol, ())
+                    weak = Leak(store, "medium", 2 + self._serving(write), way, readers)
+        return weak if store.life == Life.LONG else None
+
+    def _parked(self, store: Store, state: State) -> Leak | None:
+        """An argument that each call leaves on a class, for another function to pick up."""
+        write, symbol = store.write, store.symbol
+        if store.ref or "instance" in symbol.marks or not is_single(symbol):
+            return None
+        given = [to for to, ref in write.same if not ref and to in write.scope.parameters]
+        if not any(isinstance(each, Value) and not is_installed(each) for each in given):
+            return None
+        on_a_class = symbol.parent and symbol.parent.kind == "class"
+        serving = self._serving(write)
+        if serving < (Caller.UNSEEN if on_a_class else Caller.REQUEST) or state.is_lazy(write):
+            return None
+        method = write.scope.parameters[0].kind == "self"  # Each instance may bring its own.
+        early = write.scope in self._analysis.phases.starting and not (on_a_class and method)
+        if state.is_safe or (early and serving < Caller.REQUEST):
+            return None
+        readers = self._analysis.readers.of(symbol, ())
+        others = [use for use in readers if use.scope is not write.scope]
+        return Leak(store, "medium", serving + 2, None, others) if others else None
 
     def _serving(self, use: Use) -> Caller:
         return self._analysis.phases.serving.get(use.scope, Caller.NONE)
@@ -117,8 +156,8 @@ class Judge:
     ) -> Leak | None:
         write, symbol, aliases = store.write, store.symbol, self._analysis.aliases
         readers = self._analysis.readers.of(symbol, store.ref)
-        passers = _passers(way)
-        later, waits = self._analysis.readers.after(write, readers, passers)
+        through = passers(way)
+        later, waits = self._analysis.readers.after(write, readers, through)
         others = [use for use in readers if use.scope is not write.scope]
         lazy = not store.ref and state.is_lazy(write)
         distance = way.distance if way else 0
@@ -127,25 +166,34 @@ class Judge:
         # A lock that is let go between the write and the read keeps nobody's identity safe.
         parted = way and way.personal and others and not later
         guarded = "instance" in symbol.marks and not parted
-        if state.is_locked(write) and (pooled or (guarded and all(map(state.is_locked, others)))):
-            return None
         working = notes.is_working(write.scope)
+        locked = state.is_locked(write) and (
+            pooled or (guarded and all(map(state.is_locked, others)))
+        )
+        # Turns are orderly under a lock, but a list that is never emptied holds everyone's.
+        own = [use for use in readers if use.scope is write.scope and use.op == "read"]
+        replayed = pooled and any(use.line > write.line and not use.ref for use in own)
+        if locked and not (replayed and working and not state.drops):
+            return None
         broadcast = EACH in store.ref and not (write.op == "rebind" and working)
         signs = Signs(
             life=store.life,
             for_users=self._analysis.lifetimes.is_for_users(symbol),
+            shareable=self._analysis.lifetimes.may_be_shared(symbol),
             caller=caller,
             distance=distance,
-            personal=bool((way and way.personal) or IDENTITY.fullmatch(symbol.short.strip("_"))),
+            personal=is_personal(store, way),
             setting="default" in symbol.short.lower()
             or bool(way and (pooled or not store.ref) and _configures(way, pooled)),
             waits=waits and not lazy,
-            reused=bool(later),
+            reused=bool(later) or (replayed and store.life < Life.LONG),
             handed=any(use.scope is not write.scope for use in later),
             # What is inside an object may be read by code that is not the project's.
             read=bool(later or others or store.ref or store.way or (lazy and readers))
+            or (is_personal(store, way) and any(use.line == write.line for use in own))
             or (write.root.kind == "parameter" and "awaits" in write.scope.marks),
             working=working or self._analysis.lifetimes.is_a_callback(write.scope),
+            staged=bool(others) and _is_staged(write.scope, others),
             merged=write.aliased and bool(store.ref),
             buffered=write.op == "count" and bool(later) and working,
             stacked=write.method == "append" and any(use.method == "pop" for use in state.drops),
@@ -171,17 +219,38 @@ class Judge:
         built = lazy and any(isinstance(root, Call) for root, _ in write.same)
         loads = built and way and isinstance(way.nodes[0], Value) and is_a_kind(way.nodes[0])
         unsure = (write.method or write.op) in ("guess", "count")
-        if severity == "high" and (loads or unsure or aliases.is_unused_default(symbol)):
+        if severity == "high" and (loads or unsure or locked or aliases.is_unused_default(symbol)):
             severity = "medium"
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
-        others.sort(key=lambda use: use.scope in passers)
+        others.sort(key=lambda use: use.scope in through)
         readers = list(dict.fromkeys([*later, *others, *readers]))
         return (
             Leak(store, severity, signs.weight - bool(store.way), way, readers)
             if severity
             else None
         )
+
+
+def is_personal(store: Store, way: Way | None) -> bool:
+    """Whether the name of the value, or of where it is kept, says that it identifies someone."""
+    names = (each.strip("_") for each in (store.symbol.short, *store.ref[-1:]))
+    return bool(way and way.personal) or any(map(IDENTITY.fullmatch, names))
+
+
+def _never_varies(source: Source) -> bool:
+    if isinstance(source, Use):
+        return bool(source.symbol and is_constant(source.symbol))
+    return source.kind == "variable" and not (source.inputs or source.given)
+
+
+def _is_staged(writer: Symbol, readers: list[Use]) -> bool:
+    """Whether one method readies the object for a piece of work, which another then does."""
+    if writer.short in CONSTRUCTORS or "property" in writer.marks or writer.short[0] == "_":
+        return False
+    return bool(_READIES.search(writer.short)) or any(
+        use.scope.short == "__call__" and use.scope.parent is writer.parent for use in readers
+    )
 
 
 def _is_a_setting(way: Way, awaited: bool) -> bool:
@@ -201,7 +270,7 @@ def _configures(way: Way, pooled: bool) -> bool:
     return (option and not pooled) or bool(re.search(names, source.name))
 
 
-def _passers(way: Way | None) -> list[Symbol]:
+def passers(way: Way | None) -> list[Symbol]:
     """The functions that hand the value on."""
     nodes = way.nodes if way and way.distance <= NEAR else ()
     return [each.scope for each in nodes if isinstance(each, Value | Use)]

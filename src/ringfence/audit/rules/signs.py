@@ -11,6 +11,7 @@ from ringfence.audit.flow.phases import Caller
 class Signs:
     life: Life
     for_users: bool  # Nothing in the project makes the object.
+    shareable: bool  # Nothing in its class says that each use has its own.
     caller: Caller
     distance: int  # How far the value came.
     personal: bool  # It identifies someone.
@@ -20,6 +21,7 @@ class Signs:
     handed: bool  # It does so in another function.
     read: bool  # Another request could read it.
     working: bool  # The writer does a piece of work, and is no mere setter.
+    staged: bool  # The writer readies the object for another method's work.
     merged: bool  # It writes through a local name, as if that were a copy.
     buffered: bool  # It is added to a text that the writer goes on to read.
     stacked: bool  # It is pushed, and later popped.
@@ -30,7 +32,8 @@ class Signs:
     @property
     def weight(self) -> int:
         more = 2 * self.caller + self.personal + 2 * self.waits + self.handed + self.read
-        return more - 3 * self.pooled - (self.life < Life.LONG) - (self.distance > NEAR)
+        more += 2 * (self.staged and self.life < Life.LONG)
+        return more - 3 * self.pooled - (Life.LONG - self.life) - (self.distance > NEAR)
 
     def of_a_global(self) -> str:
         doubtful = self.caller == Caller.UNSEEN and (self.distance > 1 or self.setting)
@@ -44,11 +47,13 @@ class Signs:
         weak = caller == Caller.UNSEEN or self.pooled or (life < Life.LONG and not self.personal)
         if self.distance > NEAR and weak:
             plain = caller == Caller.REQUEST and not (self.pooled or self.lazy)
+            plain |= self.personal and not self.pooled
             return "medium" if (self.buffered or plain) and life > Life.UNKNOWN else ""
         if life == Life.UNKNOWN:
             sure = caller == Caller.REQUEST or self.personal
             scratch = self.working and (self.waits or self.handed or caller == Caller.REQUEST)
-            found = ((self.waits and sure) or scratch) and not (self.pooled or self.lazy)
+            left = self.shareable and self.distance <= 1 and (self.personal or self.staged)
+            found = ((self.waits and sure) or scratch or left) and not (self.pooled or self.lazy)
             return "medium" if found or (self.merged and self.working) else ""
         if self.pooled:
             if life == Life.LONG and (caller > Caller.UNSEEN or self.reused):
@@ -62,9 +67,10 @@ class Signs:
         if life == Life.LONG:
             if caller > Caller.UNSEEN or self.handed or self.waits:
                 return "high"
-            return "medium" if self.reused or self.working else "low"
+            return "medium" if self.reused or self.working or self.staged else "low"
         direct = self.distance <= 1 and (self.personal or caller == Caller.REQUEST)
         sure = (self.waits or direct) if self.for_users else (self.waits and direct)
         if sure and caller > Caller.UNSEEN:
             return "high"
-        return "medium" if caller > Caller.UNSEEN or self.reused or self.working else ""
+        plausible = self.reused or self.working or self.staged or self.personal
+        return "medium" if caller > Caller.UNSEEN or plausible else ""
