@@ -192,6 +192,8 @@ def holds_container(symbol: Symbol, ref: Ref) -> bool:
     """Whether a container is known to be at these steps inside a variable."""
     if ref:
         return len(ref) == 1 and ref[0] in ITEMS and "nested" in symbol.marks
+    if "cached" in symbol.marks:  # It is a function's result, of any type.
+        return False
     hint = "".join(symbol.hint[-1:]).lower()
     return symbol.kind == "container" or "or-container" in symbol.marks or hint in _CONTAINERS
 

@@ -24,11 +24,13 @@ from ringfence.audit.flow.calls import CallGraph, filling
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
 from ringfence.audit.flow.names import outside
 from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
+from ringfence.audit.flow.single import is_local
 from ringfence.audit.flow.spread import Trail, spread
 
 _PER_CONTEXT = frozenset({"ContextVar", "RequestVar", "local", "Local", "LocalProxy"})
 # An application registers these once, for every request.
 _REGISTERED = re.compile(r"(?i)\w*(tool|provider|plugin|backend|adapter|skill)(s|_map|_registry)")
+_ONES_OWN = re.compile(r"(?i)user|tenant|session|token|(^|_)s?id$|\w_key|thread|chat|conn")
 
 
 class Shared(NamedTuple):
@@ -43,6 +45,7 @@ class Node(NamedTuple):
     ref: Ref = ()
     inside: bool = False
     call: Call | None = None  # The call that it is passed in.
+    field: str = ""  # With `inside`, the one attribute that is meant.
 
 
 Way = Trail[Node, Shared]
@@ -54,6 +57,7 @@ class Aliases:
         self._found: dict[Node, list[Way]] = {}
         self._made: dict[Symbol | str, Symbol] = {}
         self._fixed: dict[Symbol, bool] = {}
+        self._memos: dict[Symbol, bool] = {}
 
     def trace(self, handles: Iterable[Handle]) -> None:
         """Work out, all at once, the objects that `of` will be asked about."""
@@ -104,8 +108,24 @@ class Aliases:
             )
         return self._fixed[table]
 
+    def is_memo(self, table: Symbol) -> bool:
+        """Whether it is a cache by what is asked for, so that callers get the same entries."""
+        if table not in self._memos:
+            fills = [u for u in table.uses if isinstance(u, Write) and u.ref == (KEY,) and u.keys]
+            keys = {key for use in fills[:20] for key in parameters_in(use.keys)}
+            named = "cache" in table.short.lower()
+            self._memos[table] = (
+                table.kind == "container"
+                and bool(keys)
+                and not any(_ONES_OWN.search(key.name) for key in keys)
+                and (named or all(_is_asked_for(key) for key in keys))
+            )
+        return self._memos[table]
+
     def _expand(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
-        root, ref, inside, call = node
+        root, ref, inside, call, attribute = node
+        if attribute and isinstance(root, Call):
+            return None, self._given_to(root, attribute)
         if call:
             return None, [Node(root, ref, inside)]
         if ref[-1:] == (WRAP,):
@@ -120,7 +140,10 @@ class Aliases:
             return Shared(field, ref[1:]), ()
         if ref:
             whole = [] if KEY in ref else [Node(root)]
-            return None, [*whole, Node(root, (), True)] if ref[0] in ITEMS else whole
+            if ref[0] in ITEMS:
+                return None, [*whole, Node(root, (), True)]
+            made = whole and isinstance(root, Call) and root.made
+            return None, [Node(root, (), True, field=ref[0])] if made else whole
         if isinstance(root, Call):
             return self._result(root, inside)
         if root.kind == "self":
@@ -137,12 +160,26 @@ class Aliases:
         surely = [(each, given) for each, given in passed if inside or self._graph.is_sure(each)]
         return None, [Node(*same, inside, each) for each, given in surely for same in given.same]
 
+    def _given_to(self, call: Call, name: str) -> Iterator[Node]:
+        """What a new object keeps under a name, of the arguments of this call."""
+        field = self._graph.program.attribute(call.made, name) if call.made else None
+        writes = [
+            u for u in (field.uses[:50] if field else ()) if isinstance(u, Write) and not u.ref
+        ]
+        for root, ref in writes[0].same if len(writes) == 1 else ():
+            if isinstance(root, Value) and root.kind == "parameter" and root.scope in call.targets:
+                given = () if ref else filling(call, root)
+                yield from (Node(*same, call=call) for each in given for same in each.same)
+
     def _named(self, node: Node) -> tuple[Shared | None, Iterable[Node]]:
         symbol, rest = self._graph.program.resolve(node.root, node.ref)
         if symbol and symbol.kind == "external" and rest[2:] and isinstance(node.root, Symbol):
             symbol, rest = outside(symbol, rest, node.root.module, 1)
             known = symbol and not (node.inside or KEY in rest)
             return Shared(symbol, rest) if symbol and known else None, ()
+        if symbol and symbol.kind in ("class", "module") and not (rest or node.inside):
+            shared = not is_local(symbol) and "test" not in symbol.module.marks
+            return Shared(symbol, ()) if shared else None, ()
         if not symbol or symbol.kind not in ("value", "container", "object"):
             return None, ()
         if "mutable-default" in symbol.marks and ITEMS.intersection(rest[:1]):
@@ -151,7 +188,8 @@ class Aliases:
             return None, ()
         life = self._lifetimes.of_variable(symbol)
         if life == Life.LONG or (life == Life.LIKELY and (symbol.kind != "value" or rest)):
-            keyed = KEY in rest[1:] or (rest[:1] == (KEY,) and not self.is_fixed(symbol))
+            keyed = rest[:1] == (KEY,) and not (self.is_fixed(symbol) or self.is_memo(symbol))
+            keyed |= KEY in rest[1:]
             unset = "test" in symbol.module.marks or self.is_unused_default(symbol)
             return None if node.inside or keyed or unset else Shared(symbol, rest), ()
         if KEY in rest or "instance" not in symbol.marks:
@@ -187,10 +225,9 @@ class Aliases:
             if owner and _PER_CONTEXT.intersection(self._graph.program.type_names(owner)):
                 return None, ()
         found: list[Node] = []
-        for target in call.targets:
-            own = (
-                each for each in target.parameters if not is_a_kind(each) and each.name != "name"
-            )
+        # To call a property is to call what it gives.
+        for target in (each for each in call.targets if "property" not in each.marks):
+            own = (each for each in target.parameters if not _is_asked_for(each))
             keyed = any(given.inputs for each in own for given in filling(call, each))
             if "cached" in target.marks and not keyed and not inside:
                 return Shared(self._cached(target), ()), ()
@@ -227,8 +264,11 @@ def _steps_to_shared(root: Value, ref: Ref) -> int | None:
     """Where, in what a framework passes in, there starts an object that all requests get."""
     if ref[:1] in (("app",), ("registry",)) and is_request(root):
         return 1
-    if "lifespan_context" in ref:
-        return ref.index("lifespan_context") + 1
+    for name in ("lifespan_context", "bot_data"):
+        if name in ref:
+            return ref.index(name) + 1
+    if root.name == "view_func" and root.scope.short == "process_view":
+        return 0
     bound_task = root.kind == "parameter" and root.name == "self" and "handler" in root.scope.marks
     return 0 if bound_task and ref[:1] != ("request",) else None
 
@@ -241,6 +281,10 @@ def _is_by_kind(use: Use) -> bool:
         and all(is_a_kind(each) or each.name == "name" for each in keys)
         and _is_tested(use)
     )
+
+
+def _is_asked_for(key: Value) -> bool:
+    return is_a_kind(key) or key.name in ("name", "q", "query", "slug", "source", "spec", "text")
 
 
 def _is_tested(use: Use) -> bool:

@@ -75,7 +75,7 @@ def leak(
 def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
     """A cache is filled, after a miss, with what only its caller may see."""
     looked: set[object] = set()
-    fills = []
+    fills, serving = [], analysis.phases.serving
     for call in analysis.facts.calls:
         verb = _VERB.fullmatch(call.name)
         if verb and call.same and "test" not in call.scope.module.marks:
@@ -93,6 +93,7 @@ def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
         if not value or says_whose(key):
             continue
         own = (call.name == "get_or_set" or (call.scope, owner) in looked) and says_whose(value)
+        own |= not key and serving.get(call.scope) == Caller.REQUEST and says_whose(value)
         if own or ((call.scope.parent, owner) in looked and _has_a_tenant(analysis, call, key)):
             name = _table(call) or f"{(owner or (call.name,))[-1]} in {call.scope.name}"
             yield finding("incomplete-key", "medium", name, call, [call], [], weight=6)

@@ -18,7 +18,7 @@ _KEEPS = re.compile(
 # These most likely do.
 _MAY_KEEP = re.compile(
     r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_(lora_weights|state_dict|adapter)"
-    r"|configure|install_\w+|switch_\w+|select_db|authenticate|impersonate|update_(headers|cookies|\w*options)"
+    r"|configure|install_\w+|switch_\w+|use_\w+|(Copy|Merge)From|select_db|authenticate|impersonate|update_(headers|cookies|\w*options)"
     r"|(add|register)_(tool|prompt|resource|function|listener)|tool(_plain)?|system_prompt"
 )
 # These functions of other packages set something for the whole process.
@@ -26,6 +26,11 @@ _PROCESS_SETTER = re.compile(
     r"chdir|putenv|setlocale|configure|set_(default|global)_\w+|setLog(RecordFactory|gerClass)"
     r"|redirect_std(out|err)|(manual_|set_)?seed|setdefaulttimeout|install_opener|basicConfig"
     r"|set_\w+_provider|set_llm_cache|override_settings|load_dotenv|patch"
+    r"|set_(experiment|tracking_uri|api_key)|setup_default_session"
+)
+_PROCESS_CALLS = frozenset(
+    {("event", "listen"), ("settings", "set"), ("huggingface_hub", "login"), ("ee", "Initialize")}
+    | {(package, "init") for package in ("aiplatform", "pinecone", "vertexai", "wandb")}
 )
 # Every call of one of these gives the same object.
 _THE_ONE = ("getLogger", "get_global_scope")
@@ -71,7 +76,8 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
     name = call.name
     whole = _PROCESS_SETTER.fullmatch(name) or ref[-2:] in (("patch", "dict"), ("patch", "object"))
     whole = whole or (name == "connect" and any(map(_SIGNAL.fullmatch, ref[-2:-1])))
-    whole = whole or ref[-2:] in (("event", "listen"), ("settings", "set"))
+    whole = whole or ref[-2:] in _PROCESS_CALLS
+    whole = whole or (name == "login" and "huggingface_hub" in _source(root, ref[0]))
     keeps = _KEEPS.fullmatch(name) or ref[-2:] == ("cookies", "set")
     if name in ("get", "post", "request", "build_request", "stream"):
         return _cookies(analysis, call, root, ref)

@@ -129,7 +129,10 @@ def _differs(
     if state.is_lazy(write) and not store.ref:  # The first request's argument is kept for all.
         handed_back = any(analysis.program.resolve(*each) == (symbol, ()) for each in scope.returns)
         return handed_back and "instance" in symbol.marks and bool(parameters_in(write.inputs))
-    if store.life < Life.LONG or (store.ref and write.method not in (*POOLING, "remove")):
+    hides = write.method == "pop" and not write.inputs
+    if store.life < Life.LONG or (
+        store.ref and write.method not in (*POOLING, "remove") and not hides
+    ):
         return False
     if of_a_class and (decides or any(map(is_request, tested)) or (handles and tested)):
         return (symbol.short[0] != "_" or elsewhere) and not (write.op == "count" and elsewhere)

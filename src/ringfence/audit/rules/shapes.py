@@ -71,6 +71,8 @@ class State:
             near = (*cls.module.members.values(), *cls.members.values(), *cls.inner.values())
             if any(each.refs[0][-1:] == ("ContextVar",) for each in near if each.kind == "object"):
                 return True  # It hands its attributes on to the context.
+        if symbol.kind == "container" and "instance" not in symbol.marks:
+            return False  # Even a thread's own object shares what its class holds.
         # A class of the project's own counts for what it extends, and not for its name.
         return any(
             _SAFE_TYPE.fullmatch(name)

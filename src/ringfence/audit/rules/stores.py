@@ -10,6 +10,7 @@ from ringfence.audit.facts import (
     ITEMS,
     KEY,
     SLOT,
+    Call,
     Handle,
     Ref,
     Symbol,
@@ -60,6 +61,25 @@ class Leak:
 
 
 def stores(analysis: Analysis) -> Iterator[Store]:
+    for store in _stores(analysis):
+        symbol, ref = store.symbol, store.ref
+        if symbol.kind in ("class", "module"):  # It was passed as a value, or returned.
+            if ref[0] in ITEMS or not analysis.phases.serving.get(store.write.scope):
+                continue
+            store.write = replace(store.write, guessed=True)
+        elif ref[1:] and ref[0] == KEY and store.write.aliased and _is_a_hit(analysis, store):
+            store.write, store.ref = replace(store.write, guessed=True), (SLOT, *ref[1:])
+        yield store
+
+
+def _is_a_hit(analysis: Analysis, store: Store) -> bool:
+    """Whether a caller changes an entry that a cache hands to all who ask for the same thing."""
+    table = store.symbol
+    served = analysis.phases.serving.get(store.write.scope, Caller.NONE) > Caller.UNSEEN
+    return served and analysis.aliases.is_memo(table) and not analysis.aliases.is_fixed(table)
+
+
+def _stores(analysis: Analysis) -> Iterator[Store]:
     writes = [use for use in analysis.facts.uses if isinstance(use, Write)]
     writes = [
         use
@@ -85,6 +105,9 @@ def stores(analysis: Analysis) -> Iterator[Store]:
                 if symbol and handle[0] is use.root:  # The method is called on a shared instance.
                     if not (building or borrowed or KEY in way.mark.ref) and life == Life.LONG:
                         borrowed = True
+                        if "default" in held.marks and use.given:
+                            ref = (symbol.short, *use.ref)
+                            yield Store(replace(use, guessed=True), held, ref, life, way)
                         yield Store(use, symbol, use.ref, life)
                 else:
                     ref = analysis.aliases.steps_of(way) + (use.ref if symbol else use.ref[-1:])
@@ -99,6 +122,7 @@ def stores(analysis: Analysis) -> Iterator[Store]:
         unknown = use in unsure and not any(map(analysis.aliases.of, unsure[use]))
         if not symbol and unknown and use.op in _STORES and not use.in_place:
             yield from _by_class(analysis, use)
+            yield from _by_own_getter(analysis, use)
         if not symbol or borrowed:
             continue
         if table := _unshadowed(analysis, use, symbol):
@@ -144,6 +168,17 @@ def _by_class(analysis: Analysis, use: Write) -> Iterator[Store]:
         made.marks.add("instance")
         made = root.scope.inner.setdefault(root.name, made)
         yield Store(replace(use, method="guess"), made, ref, Life.LIKELY)
+
+
+def _by_own_getter(analysis: Analysis, use: Write) -> Iterator[Store]:
+    """A method changes what another returns, which is their object's own attribute."""
+    call = use.root
+    if isinstance(call, Call) and any(to.kind == "self" and not via[1:] for to, via in call.same):
+        for root, ref in call.targets[0].returns if call.targets and use.ref else ():
+            symbol, rest = analysis.program.resolve(root, ref)
+            if symbol and symbol.kind == "container" and "instance" in symbol.marks and not rest:
+                life = analysis.lifetimes.of_variable(symbol)
+                yield Store(replace(use, guessed=True), symbol, use.ref, life)
 
 
 def _passes_itself(analysis: Analysis, root: Value) -> Symbol | None:

@@ -105,7 +105,8 @@ def unreset(analysis: Analysis) -> Iterator[Finding]:
             [call] = calls
             scopes = [call.scope, *(c.scope for c in analysis.graph.callers.get(call.scope, ()))]
             threaded = not any("async" in each.marks for each in scopes)
-            if threaded and any(is_request(each) for scope in scopes for each in scope.parameters):
+            served = any(is_request(each) for scope in scopes for each in scope.parameters)
+            if threaded and (served or "handler" in call.scope.marks):
                 readers = analysis.readers.of(symbol, ())
                 yield finding(_NOT_CLEARED, "medium", symbol.name, symbol, calls, readers, weight=4)
 

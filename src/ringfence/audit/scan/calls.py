@@ -19,8 +19,8 @@ from ringfence.audit.facts import (
     item_of,
     step,
 )
-from ringfence.audit.scan.assignments import Assignments
 from ringfence.audit.scan.expressions import SHRINK
+from ringfence.audit.scan.resources import SAVES, Resources
 from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed, path_of
 
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
@@ -42,25 +42,20 @@ _SPAWNS = frozenset({"add_task", "start_soon", "submit"})
 _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
 _SPECIAL = _COPIES | _PICKS | {"cast", "getattr", "hasattr", "setattr", "super", "type"}
 _SPECIAL |= {"ChainMap", "delattr", "filter", "iter", "vars", "zip"}
-# With no LOCAL, these last as long as the connection, which a pool gives to the next request.
-_SETS_UP = re.compile(
-    r"(?i)\s*(SET (SESSION )?(search_path|ROLE|\w+\.\w+)|USE(?= )|SELECT set_config(?=.*false\)))"
-)
 _STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
 _MOUNTS = re.compile(r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click")
-_SAVES = frozenset({"export", "imwrite", "save", "savefig", "to_csv", "to_excel"})
-_TELLS = re.compile(r"print|debug|info|chmod")
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
-class Calls(Assignments):
+class Calls(Resources):
     def on_Call(self, node: ast.Call) -> Handles:
         frame, seen, func = self.frame, self.seen, node.func
         start, line = len(seen), node.lineno
         if type(func) is ast.Subscript and type(func.value) is ast.Name and func.value.id.istitle():
             func = func.value  # `Box[int]()`
-        callee, aliased = self.locate(func), self.aliased
         method = func.attr if type(func) is ast.Attribute else ""
+        owners = self.owner(func) if type(func) is ast.Attribute else ()
+        callee, aliased = step(owners, method) if method else self.locate(func), self.aliased
         name = method or (func.id if type(func) is ast.Name else "")
         if method or not name:
             looks_up = name == "get" and self.reading == "read"
@@ -88,7 +83,7 @@ class Calls(Assignments):
                 if type(each) is Call:
                     each.manner = "awaited"
         elif name in ("execute", "exec_driver_sql", "text") and node.args:
-            self._note_statement(
+            self.note_statement(
                 node.args[0], varies=bool(call.arguments[0].inputs or node.args[1:])
             )
         elif frame.tokens and len(node.args) == 1 and _RETURN_TOKEN.fullmatch(name):
@@ -98,11 +93,11 @@ class Calls(Assignments):
         ):
             frame.symbol.marks.add("cloned")
             (frame.symbol.parent or frame.symbol).marks.add("cloned")
-        if frame.files or name == "open" or name in _SAVES:
-            self._note_files(name, node)
+        if frame.files or name == "open" or name in SAVES:
+            self.note_files(name, node)
         found = None
         if method:
-            found = self._method(node, call, tuple((root, ref[:-1]) for root, ref in callee))
+            found = self._method(node, call, owners)
         elif name in _SPECIAL:
             found = self._builtin(name, node, call)
         return ((call, ()),) if found is None else found
@@ -143,31 +138,6 @@ class Calls(Assignments):
             frame.symbol.marks.add("holds-token")
             self.facts.tokens.append((held[0], held[1], self.here(line)))
 
-    def _note_statement(self, node: ast.expr, varies: bool) -> None:
-        parts = node.values if isinstance(node, ast.JoinedStr) else [getattr(node, "left", node)]
-        text = "".join(map(self._constant, parts))
-        if (found := _SETS_UP.match(text)) and (varies or " :" in text):
-            self.facts.statements.append((found[1], self.here(node.lineno)))
-
-    def _note_files(self, name: str, node: ast.Call) -> None:
-        """Note a file that is written under a constant name, and then handed on."""
-        files = self.frame.files
-        for each in node.args[:2]:
-            if path := self._constant(each):
-                mode = self._constant(node.args[-1]) if node.args[1:] else ""
-                if each is node.args[0] and (
-                    mode in ("w", "wb") if name == "open" else name in _SAVES
-                ):
-                    files[path] = self.here(node.lineno)
-                elif path in files and not _TELLS.fullmatch(name):
-                    self.facts.names.append((path, files.pop(path)))
-
-    def _constant(self, node: ast.expr) -> str:
-        if isinstance(node, ast.Name) and node.id in self.frame.assigned:
-            once = not any(each.name == node.id for each in self.frame.replaced[:50])
-            node = self.frame.assigned[node.id] if once else node
-        return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-
     def is_lock(self, ref: Ref) -> bool:
         return bool(LOCK.search(".".join(ref)) or self.locks.intersection(ref[-1:]))
 
@@ -190,7 +160,7 @@ class Calls(Assignments):
         elif name == "choice":
             return self._builtin(name, node, call)
         # The object may be a table of options, whose fallback is shared.
-        fallback = _at(call, 1) if args[1:] and _may_be_shared(args[1]) else ()
+        fallback = _at(call, 1) if args[1:] and _may_be_shared(*args[:2]) else ()
         if name == "pop" and fallback:
             return either(fallback, ((call, ()),))
         if name == "setdefault" and fallback and isinstance(args[0], ast.Constant):
@@ -269,8 +239,9 @@ class Calls(Assignments):
         return None
 
 
-def _may_be_shared(node: ast.expr) -> bool:
-    return is_fixed(node) or isinstance(node, ast.Subscript | ast.Attribute)
+def _may_be_shared(key: ast.expr, fallback: ast.expr) -> bool:
+    option = isinstance(key, ast.Constant) and isinstance(fallback, ast.Attribute)
+    return option or is_fixed(fallback) or isinstance(fallback, ast.Subscript)
 
 
 def _is_self(source: object) -> bool:

@@ -36,12 +36,7 @@ class Expressions(Scopes):
         if type(node) is ast.Name:
             return self._name(node.id, whole=True)
         if type(node) is ast.Attribute:
-            if type(node.value) is ast.Name:
-                if node.attr in ASKED and node.value.id in ("request", "req"):
-                    return self._asked(node.value.id, node)
-                # `request.app` is everyone's, though it is reached through a request.
-                return step(self._name(node.value.id, node.attr != "app" and None), node.attr)
-            return step(self.holder(node.value), node.attr)
+            return step(self.owner(node), node.attr)
         if type(node) is ast.Subscript:
             base, aliased = self.holder(node.value), self.aliased
             self.visit(node.slice)
@@ -51,13 +46,17 @@ class Expressions(Scopes):
             return step(base, SLOT if is_fixed(node.slice) else KEY)
         return self.visit(node)
 
-    def _asked(self, request: str, node: ast.Attribute) -> Handles:
-        """What a request asks for is a value of its own, which does not say who asks."""
-        start = len(self.seen)
-        same, scope = step(self._name(request, None), node.attr), self.frame.symbol
-        if inputs := self.seen[start:]:
+    def owner(self, node: ast.Attribute) -> Handles:
+        """The objects whose attribute or method it is."""
+        if type(node.value) is not ast.Name:
+            return self.holder(node.value)
+        name, start = node.value.id, len(self.seen)
+        # `request.app` is everyone's, though it is reached through a request.
+        found = self._name(name, node.attr != "app" and None)
+        if node.attr in ASKED and name in ("request", "req") and (inputs := self.seen[start:]):
+            same, scope = step(found, node.attr), self.frame.symbol  # It does not say who asks.
             self.seen[start:] = [Value("variable", node.attr, scope, node.lineno, inputs, same)]
-        return same
+        return found
 
     def holder(self, node: ast.expr) -> Handles:
         """The same, for what is looked into. A shallow copy's parts are the original's."""
@@ -190,7 +189,7 @@ class Expressions(Scopes):
                 elif key.value == "thread_id" and type(each) is ast.Constant and each.value:
                     self.facts.names.append((f"thread_id {each.value!r}", self.here(each.lineno)))
         self.entries = entries
-        if len(entries) == len(node.keys):  # Keys are not followed far, so all must be shared.
+        if 1 < len(entries) == len(node.keys):  # Keys are not followed far, so all must be shared.
             found = tuple(held[0] for held in entries.values())[:3]
         return step(found, WRAP)
 
