@@ -64,7 +64,7 @@ def by_attribute(graph: CallGraph, instance: Value, name: str) -> Symbol | None:
         return None
     if _COPIES_DEFAULT.fullmatch("".join(field.refs[0][-1:])):
         return None
-    replaced = (each.inner[name].uses for each in lineage if name in each.inner)
+    replaced = (each.inner[name].uses[:50] for each in lineage if name in each.inner)
     if any(use.op in ("rebind", "reset") and not use.ref for uses in replaced for use in uses):
         return None
     field.marks.add("guessed")

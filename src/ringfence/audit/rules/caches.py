@@ -129,7 +129,8 @@ def _table(call: Call) -> str:
         owner = method.parent or method
         for table in (*owner.members.values(), *owner.inner.values()):
             if any(
-                isinstance(use, Write) and use.scope is method and use.keys for use in table.uses
+                isinstance(use, Write) and use.scope is method and use.keys
+                for use in table.uses[:50]
             ):
                 return table.name
     return ""

@@ -127,6 +127,8 @@ def _stores(analysis: Analysis) -> Iterator[Store]:
             continue
         if table := _unshadowed(analysis, use, symbol):
             yield Store(replace(use, method=use.method or "guess"), table, use.ref, Life.LONG)
+        elif field := _described(analysis, use, symbol):
+            yield Store(use, field, use.ref, Life.LONG, of_class=True)
         elif _changes_the_class(analysis, use, symbol):
             by_name = "inherited" in symbol.marks and symbol.short != "base_fields"
             write = replace(use, guessed=True) if by_name else use
@@ -255,6 +257,13 @@ def _unshadowed(analysis: Analysis, use: Write, symbol: Symbol) -> Symbol | None
             if each.op == "reset" and not before.isdisjoint(via):
                 return None
     return table
+
+
+def _described(analysis: Analysis, use: Write, symbol: Symbol) -> Symbol | None:
+    """The field whose default a method fills, through `self`."""
+    if "class-default" in symbol.marks and use.ref and isinstance(use.root, Value):
+        return declared.by_attribute(analysis.graph, use.root, symbol.short)
+    return None
 
 
 def _changes_the_class(analysis: Analysis, use: Write, symbol: Symbol) -> bool:

@@ -27,6 +27,10 @@ from ringfence.audit.scan.syntax import (
 _TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
 _ENTERS = ("enter_context", "enter_async_context")
 _VALUES = (ast.Constant, ast.JoinedStr, ast.Tuple)
+_A_LIST = re.compile(
+    r"(\w+_)?(tools|messages|scopes|fields|headers|params|args|stop|callbacks|tags|filters|columns"
+    r"|permissions|choices|options|handlers|hooks|recipients)"
+)
 _MISSES = frozenset({"KeyError", "NameError"})
 _A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
 
@@ -111,6 +115,7 @@ class Statements(Calls):
         old = first(node.target.id) if type(node.target) is ast.Name else None
         likely = is_container(added) or (type(added) is ast.Tuple and added is not node.value)
         likely |= falls_back_on_a_container(old)
+        likely |= bool(_A_LIST.fullmatch(last_name(node.target)) and dotted(node.value))
         likely &= type(node.target) is not ast.Attribute
         for write in self.write(item_of(items, KEY), "grow", node.lineno, value, method):
             write.in_place, write.guessed = not (sure or likely), likely and not sure

@@ -153,8 +153,10 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
         bound = maker == "Session" and (value.args or "bind" in options)  # A database's.
         if bound or _REMEMBERS.fullmatch(maker) or not options.keys().isdisjoint(_MEMORIES):
             symbol.marks.add("remembers")
-        if is_container(default := options.get("default")) and maker in ("ib", "attrib"):
-            symbol.kind, symbol.refs = "container", []  # attrs gives every instance the same one.
+        default, factory = options.get("default"), options.get("default_factory")
+        same = isinstance(factory, ast.Lambda) and isinstance(factory.body, ast.Name)
+        if same or (is_container(default) and maker in ("ib", "attrib")):
+            symbol.kind, symbol.refs = "container", []  # Every instance is given the same one.
         elif is_container(default):
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call | ast.Name):
