@@ -175,6 +175,7 @@ class Judge:
         replayed = pooled and any(use.line > write.line and not use.ref for use in own)
         if locked and not (replayed and working and not state.drops):
             return None
+        personal = is_personal(store, way)
         broadcast = EACH in store.ref and not (write.op == "rebind" and working)
         signs = Signs(
             life=store.life,
@@ -182,7 +183,7 @@ class Judge:
             shareable=self._analysis.lifetimes.may_be_shared(symbol),
             caller=caller,
             distance=distance,
-            personal=is_personal(store, way),
+            personal=personal,
             setting="default" in symbol.short.lower()
             or bool(way and (pooled or not store.ref) and _configures(way, pooled)),
             waits=waits and not lazy,
@@ -190,7 +191,7 @@ class Judge:
             handed=any(use.scope is not write.scope for use in later),
             # What is inside an object may be read by code that is not the project's.
             read=bool(later or others or store.ref or store.way or (lazy and readers))
-            or (is_personal(store, way) and any(use.line == write.line for use in own))
+            or (personal and any(use.line == write.line for use in own))
             or (write.root.kind == "parameter" and "awaits" in write.scope.marks),
             working=working or self._analysis.lifetimes.is_a_callback(write.scope),
             staged=bool(others) and _is_staged(write.scope, others),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Value, Write
+from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Use, Value, Write
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
@@ -152,8 +152,7 @@ def drawn(analysis: Analysis) -> Iterator[Finding]:
         if call.name == "savefig" and analysis.phases.serving.get(call.scope) == Caller.REQUEST:
             named = ((*_source(root, ref[0]), *ref) for root, ref in call.same if ref)
             if not call.lock and any("pyplot" in each for each in named):
-                name = f"pyplot's figure in {call.scope.name}"
-                yield finding("shared-container", "medium", name, call, [call], [], weight=4)
+                yield _one_for_all("pyplot's figure", call)
 
 
 def left_on_connections(analysis: Analysis) -> Iterator[Finding]:
@@ -161,16 +160,20 @@ def left_on_connections(analysis: Analysis) -> Iterator[Finding]:
     for name, use in analysis.facts.statements:
         serving = analysis.phases.serving.get(use.scope, Caller.NONE)
         if serving > Caller.UNSEEN and "finally" not in use.scope.marks:
-            name = f"{name} in {use.scope.name}"
-            yield finding("shared-container", "medium", name, use, [use], [], weight=4)
+            yield _one_for_all(name, use)
 
 
 def fixed_names(analysis: Analysis) -> Iterator[Finding]:
     """Files and conversations that every request gives the same name."""
     for name, use in analysis.facts.names:
         if analysis.phases.serving.get(use.scope) == Caller.REQUEST and not use.lock:
-            name = f"{name} in {use.scope.name}"
-            yield finding("shared-container", "medium", name, use, [use], [], weight=4)
+            yield _one_for_all(name, use)
+
+
+def _one_for_all(what: str, use: Use | Call) -> Finding:
+    """Something that all requests share has no variable, so the function that uses it names it."""
+    name = f"{what} in {use.scope.name}"
+    return finding("shared-container", "medium", name, use, [use], [], weight=4)
 
 
 def _source(root: Symbol | Value, name: str) -> Ref:
