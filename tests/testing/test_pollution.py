@@ -15,6 +15,7 @@ from ringfence.testing.plugin.pollution import Pollution
 from ringfence.testing.state.project import Project
 
 OPTION = "--ringfence-no-pollution"
+SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "2", "--randomly-seed=7")
 STATE = """
 import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
 import array, queue, threading, types, weakref
@@ -63,6 +64,7 @@ def counter():
 def load(name): return name
 
 runner, slotted, settings, lazy, more = Runner(), Slotted(), Settings(), Lazy(), counter()
+peek = Runner().go
 names_of = {"self": lambda: 0}
 names_of["cycle"] = names_of
 """
@@ -95,6 +97,7 @@ DIRTY = {
     "state.Runner.__init__ = lambda self: None": "Runner.__init__ was replaced",
     "state.Runner.remember(1)": "Runner.remember.__func__.__defaults__[0][0] was added",
     "state.runner.recent.append(1)": "runner.recent[0] was added",
+    "state.peek.__self__.recent.append(1)": "peek.__self__.recent[0] was added",
     "state.slotted.level = 1": "slotted.level went from 0 to 1",
     "state.settings.debug = True": "settings.debug went from False to True",
     "state.more()": "more.<closure>.n went from 0 to 1",
@@ -155,7 +158,7 @@ def findings(output):
     return {name: re.findall(r"^  - (.*)", text, re.M) for name, text in pairs}
 
 
-@pytest.mark.parametrize("options", [(), ("-p", "xdist", "-p", "pytest_randomly", "-n", "2")])
+@pytest.mark.parametrize("options", [(), SHUFFLED])
 def test_each_kind_of_change_fails_its_own_test_by_name_in_any_order(run, project, options):
     allowed = ["app.state.hits", "app.state.Runner.total", "app.state.metrics", "app.noisy", "a.b"]
     project(
@@ -172,6 +175,23 @@ def test_each_kind_of_change_fails_its_own_test_by_name_in_any_order(run, projec
     assert found["test_first_import"] == ["app.late.seen[0] was added"]
     for number, line in enumerate(DIRTY.values()):
         assert f"app.state.{line}" in found[f"test_dirty[{number}]"]
+
+
+def test_an_object_that_holds_its_own_method_may_be_restored_with_a_copy(run, project):
+    project(state=STATE)
+    source = """
+        import copy
+        from app import state
+        spare = copy.deepcopy(state.runner)
+
+        def test_patched_and_set_back(): state.runner.go = state.runner.go
+        def test_copied(): state.runner = copy.deepcopy(state.runner)
+        def test_an_earlier_copy(): state.runner = spare
+        def test_another_method(): state.peek = state.peek.__self__.__init__
+    """
+    counts, output = run(source, OPTION)
+    assert counts == {"passed": 3, "failed": 1}
+    assert findings(output) == {"test_another_method": ["app.state.peek.__func__ was replaced"]}
 
 
 def test_fixtures_markers_and_tests_that_put_things_right(run, project):

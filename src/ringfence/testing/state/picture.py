@@ -145,8 +145,10 @@ class Picture:
                     lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
                     if a is _ABSENT and issubclass(type(old), defaultdict):
                         lazy = later._is_hollow(b)  # A read alone puts it there.
-                    elif a is _ABSENT and _is_inherited(old, place, b):
-                        lazy = True
+                    elif a is _ABSENT:
+                        lazy = lazy or _is_inherited(new, place, b)
+                    elif b is _ABSENT:
+                        lazy = lazy or _is_inherited(old, place, a)
                     if not lazy and (a is not b or id(a) in self._nodes):
                         queue.append(((path, place), a, b))
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import _lru_cache_wrapper, partial
-from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 from ringfence.testing.objects import attributes, module_of, of_class, own_dict
@@ -155,6 +155,10 @@ def _function(fn: FunctionType) -> Contents:
     return held
 
 
+def _method(method: MethodType) -> Contents:
+    return {"__func__": method.__func__, "__self__": method.__self__}
+
+
 def _array(data: Any) -> Contents:
     size = len(data) * data.itemsize if type(data) is array.array else data.nbytes
     return {"tobytes()": data.tobytes()} if size <= MAX_ARRAY_BYTES else {}
@@ -177,6 +181,8 @@ def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
     if reader is _function:
         assert isinstance(item, FunctionType)  # noqa: S101
         return (vars(item), *(item.__closure__ or ()))  # Its defaults are read apart.
+    if reader is _method:
+        return ()  # It cannot change.
     if reader in (read_items, read_namespace):
         return (item, _FENCE)
     if reader in (read_all, _public):
@@ -194,6 +200,7 @@ _READERS: tuple[tuple[Any, Reader | None], ...] = (
     (ModuleType, None),
     (type, read_class),
     (FunctionType, _function),
+    (MethodType, _method),
     (_lru_cache_wrapper, _memo),
     (staticmethod | classmethod, lambda method: {"__func__": method.__func__}),
     (partial, lambda fn: {"args": fn.args, "keywords": fn.keywords}),
