@@ -66,3 +66,11 @@ def test_scrambled_programs_are_read_or_reported(tmp_path, case, random):
     )
     result = audit([write(tmp_path, {"app.py": source})])
     assert result.files + len(result.unread) == 1
+
+
+@pytest.mark.parametrize(("functions", "severity"), [(3, "high"), (400, "medium")])
+def test_a_large_librarys_uncalled_function_may_only_set_it_up(tmp_path, functions, severity):
+    source = "skills = []\ndef teach(skill):\n    skills.append(skill)\n"
+    source += "".join(f"def f{n}(): ...\n" for n in range(functions))
+    found = summary(write(tmp_path, {"app.py": source}))
+    assert found == [f"{severity} shared-container app.skills"]

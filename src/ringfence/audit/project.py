@@ -19,7 +19,7 @@ from ringfence.audit.sources import parse, python_files
 
 # What a module is for, by its name or that of a folder above it.
 _ROLES = (
-    ("test", re.compile(r"conftest|tests?|testing|testsuite|e2e|test_\w+|\w*_tests?")),
+    ("test", re.compile(r"conftest|tests?|testing|testsuite|e2e|(py)?test_\w+|\w*_tests?")),
     ("command", re.compile(r"cli|__main__|scripts|migrations|management")),
     (
         "example",

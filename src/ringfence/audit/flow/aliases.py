@@ -293,6 +293,8 @@ def _is_tested(use: Use) -> bool:
 
 
 def is_constant(symbol: Symbol) -> bool:
+    if symbol.short.strip("_") in ("MISSING", "UNSET", "NOT_GIVEN", "SENTINEL"):
+        return True  # It only stands for an argument that was left out.
     if symbol.kind == "object":
         return symbol.refs[0][-1:] in (("object",), ("frozenset",), ("tuple",), ("int",))
     given = "instance" in symbol.marks or "closure" in symbol.marks

@@ -40,8 +40,8 @@ SURELY_ONCE = re.compile(
     r"(Tool|Tool[kK]it|Tool[sS]et|Client|Service|Server|App|Application|Gateway|Bot|API|Api)(Base)?$"
 )
 PER_REQUEST = re.compile(
-    r"(View|ViewSet|RequestHandler|Endpoint|Consumer|Form|Serializer|Request|Response|Responder"
-    r"|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder|Result)$"
+    r"(View|ViewSet|(Request|Web[sS]ocket)Handler|Endpoint|Consumer|Form|Serializer|Request|Response"
+    r"|Responder|Connection|Protocol|Stream|Context|ContextManager|Span|Error|Exception|Builder|Result)$"
 )
 
 

@@ -100,18 +100,46 @@ class Lifetimes:
             return Life.SHORT
         return Life.LONG if owner in self._phases.starting else Life.LIKELY
 
-    def is_built_early(self, cls: Symbol) -> bool:
-        """Whether a framework builds it once, or the project is seen to build one that lasts."""
-        family = (cls, *self._graph.subclasses.get(cls, [])[:50])
-        lineage = self._graph.program.lineage(cls)
+    def is_built_early(self, cls: Symbol, depth: int = 3) -> bool:
+        """Whether a framework builds it once, or the project builds only ones that last."""
+        family, lineage = self._family_of(cls), self._graph.program.lineage(cls)
         if any(each.marks & {"one-instance", "hosted"} for each in (*family, *lineage)):
             return True
         if cls.kind != "class":
             return True
-        lives = {life for each in family for life in self._lives(self._sites.get(each, ()), each)}
-        if Life.LONG in lives or not lives:
-            return self.of(cls) > Life.SHORT
-        return self._hosted(cls) and not any(map(decorates, cls.members.values()))
+        sites = [(call, each) for each in family for call in self._sites.get(each, ())]
+        # A module's own trial run shows less than the way that the project uses the class.
+        sites = [each for each in sites if each[0].scope.short != "<main>"] or sites
+        lasting = [call for call, each in sites[:50] if Life.LONG in self._lives([call], each)]
+        if not sites or not lasting:
+            hosted = any(map(self._hosted, family))
+            return hosted and not (sites and any(map(decorates, cls.members.values())))
+        if self.of(cls) < (Life.LIKELY if any(map(self.is_a_service, family)) else Life.LONG):
+            return False
+        if self.is_named_as_brief(cls):  # Only start-up's own work outweighs the name.
+            scopes = [call.scope for call, _ in sites]
+            if any(each.kind == "class" or each in self._phases.serving for each in scopes):
+                return False
+        holders = {self._holder(call) for call in lasting[:5]}
+        return not depth or any(not h or self.is_built_early(h, depth - 1) for h in holders)
+
+    def _holder(self, call: Call) -> Symbol | None:
+        """The class whose instance keeps what this call makes."""
+        kept = self._kept.get(call)
+        if kept and kept.symbol:
+            return kept.symbol.parent if "instance" in kept.symbol.marks else None
+        return call.scope.parent if call.scope.short in CONSTRUCTORS else None
+
+    def is_named_as_brief(self, cls: Symbol) -> bool:
+        """Whether it, or a class that uses it as a mixin, is named as one request's own."""
+        family = self._family_of(cls) if cls.short.endswith("Mixin") else (cls,)
+        names = [name for each in family for name in self._names(each) if name != "Protocol"]
+        return any(map(PER_REQUEST.search, names)) and not (
+            self._hosted(cls) or SURELY_ONCE.search(cls.short)
+        )
+
+    def _family_of(self, cls: Symbol) -> tuple[Symbol, ...]:
+        return (cls, *self._graph.subclasses.get(cls, [])[:50])
 
     def is_a_service(self, cls: Symbol) -> bool:
         """Whether its name or its methods show that it is meant to serve many callers."""
@@ -119,14 +147,13 @@ class Lifetimes:
 
     def is_also_brief(self, cls: Symbol) -> bool:
         """Whether the project is seen to make one, or one of a subclass, for a single use."""
-        family = (cls, *self._graph.subclasses.get(cls, [])[:50])
+        family = self._family_of(cls)
         return any(Life.SHORT in self._lives(self._sites.get(each, ()), each) for each in family)
 
     def is_for_users(self, symbol: Symbol) -> bool:
         """Whether the project leaves it to its users to make the variable's owner."""
         owner = symbol.parent or symbol
-        family = (owner, *self._graph.subclasses.get(owner, [])[:50])
-        made = (call for each in family for call in self._sites.get(each, ()))
+        made = (call for each in self._family_of(owner) for call in self._sites.get(each, ()))
         return not (self._graph.callers.get(owner) or next(made, None))
 
     def may_be_shared(self, symbol: Symbol) -> bool:

@@ -27,7 +27,8 @@ _REQUEST_TYPE = re.compile(
 _WHO = r"user(name)?|tenant|customer|owner|principal|(session|chat|conversation|account)_?(id|key)"
 PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
 IDENTITY = re.compile(
-    rf"{PERSON.pattern}|(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
+    rf"{PERSON.pattern}|(?!(allow|use|with|[be]os|pad|next|page|cancel\w*)_)"
+    r"(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"
 )
 # What an application is put together from. Whoever passes one of these is not a request.
 _PART = re.compile(
@@ -55,7 +56,8 @@ _AT_IMPORT = ("__init_subclass__", "__pydantic_init_subclass__", "__set_name__")
 
 def is_request(parameter: Value) -> bool:
     if _REQUEST.fullmatch(parameter.name):
-        return parameter.hint != ("str",)
+        option = parameter.optional and parameter.name == "websocket" and not parameter.hint
+        return parameter.hint not in (("str",), ("bool",)) and not option
     if parameter.name in ("scope", "receive", "send"):
         return {"scope", "send"} <= {each.name for each in parameter.scope.parameters}
     return bool(parameter.hint and _REQUEST_TYPE.fullmatch(parameter.hint[-1]))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from ringfence.audit.facts import ITEMS, KEY, Symbol, Write
 from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
@@ -15,7 +15,7 @@ from ringfence.audit.flow.phases import Caller
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, counters, defaults, libraries, threads, timing
 from ringfence.audit.rules.leaks import Judge
-from ringfence.audit.rules.proof import is_a_shared_swap, is_proven
+from ringfence.audit.rules.proof import is_proven
 from ringfence.audit.rules.shapes import Shape, State
 from ringfence.audit.rules.stores import Leak, Store, stores
 
@@ -42,13 +42,14 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     for store in found:
         early = analysis.phases.at_import(store.write.scope)
         if leak := (None if early else judge.leak(store)) or _set_once(analysis, store):
-            if leak.severity == "high" and not is_proven(analysis, leak):
-                leak.severity = "medium"
             leaks[_key(store)].append(leak)
     for swapped, restored in timing.swaps(analysis):
         leak = _swap(analysis, swapped, restored)
         if not state_of(leak.store.symbol).is_safe:
             leaks[_key(leak.store)].append(leak)
+    for leak in chain.from_iterable(leaks.values()):
+        if leak.severity == "high" and not is_proven(analysis, leak, state_of(leak.store.symbol)):
+            leak.severity = "medium"
     written = (use.symbol for use in analysis.facts.uses if isinstance(use, Write) and use.symbol)
     for symbol in dict.fromkeys(written):
         if symbol.kind in ("value", "container", "object", "alias"):
@@ -127,8 +128,7 @@ def _swap(analysis: Analysis, swapped: Write, restored: Write) -> Leak:
     way, readers = analysis.origins.of(swapped.inputs), analysis.readers.of(symbol, swapped.ref)
     readers.sort(key=lambda use: use.scope is swapped.scope)
     if "async" in swapped.scope.marks and restored.restores:
-        severity = "high" if is_a_shared_swap(analysis, symbol, way) else "medium"
-        return Leak(store, severity, 8, way, readers, "swap-and-restore")
+        return Leak(store, "high", 8, way, readers, "swap-and-restore")
     return Leak(store, "medium", 7 if restored.awaits else 5, way, readers, "swap-and-restore")
 
 

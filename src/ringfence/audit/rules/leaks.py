@@ -19,7 +19,7 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.calls import filling
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import IDENTITY, Caller, is_a_kind, is_installed, is_request
+from ringfence.audit.flow.phases import IDENTITY, Caller, is_installed, is_request
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, notes, threads
 from ringfence.audit.rules.shapes import POOLING, State
@@ -80,7 +80,7 @@ class Judge:
             write.method not in _CHANGES_IN_PLACE
             and not write.keys
             and not settings
-            and symbol.kind != "container"
+            and (symbol.kind != "container" or (write.method == "insert" and names[1:]))
             and not (symbol.kind == "value" and not names[1:])
         ):
             return None  # The `add` or `update` of an object could be a database's.
@@ -216,12 +216,6 @@ class Judge:
             severity = "medium" if sure and symbol.short[0] != "_" else ""
         if write.op == "count" and not (write.method or later):
             return None  # It is a total, which is meant to be everyone's.
-        # A model that is loaded by its name is the same for everyone who asks for it.
-        built = lazy and any(isinstance(root, Call) for root, _ in write.same)
-        loads = built and way and isinstance(way.nodes[0], Value) and is_a_kind(way.nodes[0])
-        unsure = (write.method or write.op) in ("guess", "count")
-        if severity == "high" and (loads or unsure or locked or aliases.is_unused_default(symbol)):
-            severity = "medium"
         if severity == "low" and not any(to in write.scope.parameters for to, _ in write.same):
             return None
         others.sort(key=lambda use: use.scope in through)

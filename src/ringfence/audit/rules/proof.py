@@ -1,66 +1,158 @@
-"""A leak is high only with evidence of both halves: a request's value, and a place that lasts."""
+"""A leak is high only with evidence of both halves: a request's value, and a place that lasts.
+
+The rules say how bad a leak would be. This is the one place that holds one back as a guess.
+"""
 
 import re
 
-from ringfence.audit.facts import CONSTRUCTORS, Symbol, Value, parameters_in
+from ringfence.audit.facts import (
+    CONSTRUCTORS,
+    ITEMS,
+    Call,
+    Symbol,
+    Value,
+    holds_container,
+    parameters_in,
+)
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import Caller, is_request, sets_up
+from ringfence.audit.flow.phases import Caller, is_a_kind, is_request, sets_up
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules.leaks import is_personal, passers
 from ringfence.audit.rules.notes import is_working
-from ringfence.audit.rules.shapes import POOLING
-from ringfence.audit.rules.stores import Leak
+from ringfence.audit.rules.shapes import POOLING, State
+from ringfence.audit.rules.stores import SETTINGS, Leak, Store
 
 # What a caller works on, as opposed to how the program is set up.
 _CONTENT = re.compile(
     r"(?i)doc|file|message|query|prompt|text|request|session|context|current|active|(\b|_)id\b"
 )
+# Whoever passes such a key may have put the caller in it, or have made it for one caller.
+_WHOLE_KEY = re.compile(r"\w*cache_key|state|nonce")
+# Frameworks give such names to proxies for the current request's own objects.
+_PROXY = re.compile(r"g|request|response|session|storage")
+_ONE_CALLS = re.compile(r"\.(ctx|context)\.\w+$")
+_A_TABLE = re.compile(r"(?i)(config|settings|context|state|env)$")
+_SMALL = 300  # With more functions than this, many that nothing calls only set a library up.
 
 
-def is_proven(analysis: Analysis, leak: Leak) -> bool:
-    way, write = leak.way, leak.store.write
+def is_proven(analysis: Analysis, leak: Leak, state: State) -> bool:
+    store, way, phases = leak.store, leak.way, analysis.phases
+    if store.write.guessed or "guessed" in store.symbol.marks:
+        return False
+    if leak.rule == "swap-and-restore":
+        return _is_a_shared_swap(analysis, store.symbol, way)
+    if not (_is_a_change(store) and _is_that_object(analysis, store)):
+        return False
+    if not leak.rule and _is_meant_for_all(leak, state):
+        return False
     if not way:
-        return analysis.phases.serving.get(write.scope) == Caller.REQUEST or not (
-            analysis.phases.has_requests
-        )
-    start = way.origin.scope
-    if "example" in start.module.marks | write.scope.module.marks:
-        served = way.is_ambient or "handler" in start.marks
-        if not served or start.module.parent is not write.scope.module.parent:
-            return False  # It may be a script, which serves nobody.
-    if leak.rule == "incomplete-key":  # Whoever passes a whole key may have put the caller in it.
-        return not any(each.name.endswith("cache_key") for each in parameters_in(write.keys))
-    personal = is_personal(leak.store, way)
+        return phases.serving.get(store.write.scope) == Caller.REQUEST or not phases.has_requests
+    if _has_one_user(analysis, leak, way):
+        return False
+    personal = is_personal(store, way)
+    if leak.rule == "incomplete-key":
+        whole = any(_WHOLE_KEY.fullmatch(each.name) for each in parameters_in(store.write.keys))
+        return not whole and way.distance <= NEAR + 2 and _lasts(analysis, leak, way, True)
     return _is_a_requests(analysis, leak, way, personal) and _lasts(analysis, leak, way, personal)
 
 
+def _is_a_change(store: Store) -> bool:
+    """Whether the write surely changes memory. An `update` or `insert` may be a database's."""
+    write, symbol, steps = store.write, store.symbol, store.ref[:-1]
+    if write.method in ("update", "insert") and not write.keys:
+        named = _is_settings(store) or _A_TABLE.search(_last_name(store))
+        return holds_container(symbol, steps) or bool(named) or write.in_place
+    return (write.method or write.op) not in ("guess", "count")
+
+
+def _last_name(store: Store) -> str:
+    return [store.symbol.short, *(each for each in store.ref if each not in ITEMS)][-1]
+
+
+def _is_settings(store: Store) -> bool:
+    return bool(SETTINGS.search(_last_name(store)))
+
+
+def _is_that_object(analysis: Analysis, store: Store) -> bool:
+    """Whether what is changed is surely the shared variable's own object."""
+    symbol, graph = store.symbol, analysis.graph
+    if "default" in symbol.marks:  # What is deep inside an argument is most likely the caller's.
+        return not (analysis.aliases.is_unused_default(symbol) or (store.way and store.ref[1:]))
+    if symbol.kind != "container" and not graph.class_in(symbol):
+        maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
+        named = _PROXY.fullmatch(symbol.short) and not maker[:1].isupper()
+        if named and store.ref and "instance" not in symbol.marks and not _is_settings(store):
+            return False
+    nodes = list(store.way.nodes()) if store.way else []
+    calls = {each for node in nodes for each in (node.call, node.root) if isinstance(each, Call)}
+    return len(calls) <= NEAR + 1 and not any(
+        call in graph.guessed and call.same and call.same[0][0].kind == "call" for call in calls
+    )
+
+
+def _is_meant_for_all(leak: Leak, state: State) -> bool:
+    """Whether it is a locked list, or a model that is loaded by its name for all who ask."""
+    store, write = leak.store, leak.store.write
+    if write.method in POOLING and not _is_settings(store):
+        return state.is_locked(write)
+    source = leak.way and leak.way.nodes[0]
+    built = not store.ref and any(isinstance(root, Call) for root, _ in write.same)
+    return built and isinstance(source, Value) and is_a_kind(source) and state.is_lazy(write)
+
+
+def _has_one_user(analysis: Analysis, leak: Leak, way: Way) -> bool:
+    """Whether it is a script's, or a server's that only waits for one reply, as for a login."""
+    start, scope = way.origin.scope, leak.store.write.scope
+    if start.short in ("do_GET", "do_POST") and start is scope:
+        readers = {use.scope.parent for use in leak.readers if use.scope is not scope}
+        if readers and scope.parent not in readers:
+            return True
+    if (start.module.marks | scope.module.marks) & {"example", "command"}:
+        served = way.is_ambient or "handler" in start.marks
+        return not served or start.module.parent is not scope.module.parent
+    return False
+
+
 def _is_a_requests(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
+    write, symbol = leak.store.write, leak.store.symbol
+    if way.caller == Caller.REQUEST:
+        most = NEAR + is_single(symbol) * (2 if leak.store.way else 3)
+        most = 1 if write.method in POOLING and sets_up(write.scope) else most
+        return personal or (way.distance <= most and not _is_guessed(analysis, way))
+    made_here = isinstance(way.nodes[0], Call)  # A new id may be the process's own.
+    return way.distance <= 2 and (
+        (personal and not made_here) or _is_a_callers(analysis, leak, way)
+    )
+
+
+def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
+    """Whether an argument that no request is seen to give is one call's, and is no setting."""
     write, symbol, phases = leak.store.write, leak.store.symbol, analysis.phases
     scope, pooled = write.scope, write.method in POOLING
-    if personal:
-        return way.caller == Caller.REQUEST or way.distance <= NEAR
-    if way.caller == Caller.REQUEST:
-        most = 1 if pooled and sets_up(scope) else NEAR + 3 * is_single(symbol)
-        return way.distance <= most and not _is_guessed(analysis, way)
-    if way.distance > 2 or (scope.short in CONSTRUCTORS and "instance" not in symbol.marks):
+    owner = symbol.parent if "instance" in symbol.marks else None
+    if scope.short in CONSTRUCTORS and not owner:
         return False
     content = any(map(_CONTENT.search, (symbol.short, getattr(way.nodes[0], "name", ""))))
-    read_back = _is_read_back(analysis, leak, way)
+    later, waits = analysis.readers.after(write, leak.readers, passers(way))
+    # The caller comes back for its value, after an await or in another function.
+    read_back = waits or any(use.scope is not scope for use in later)
     if scope.short.startswith("set_") and not (content or read_back or is_working(scope)):
         return False
-    if not phases.has_requests:
-        return True
-    # The project shows its requests, and none gives this value, so an argument proves little.
-    if sets_up(scope) or sets_up(way.origin.scope) or (pooled and way.caller == Caller.UNSEEN):
+    unseen = way.caller == Caller.UNSEEN
+    if not (phases.has_requests or (unseen and len(analysis.facts.functions) > _SMALL)):
+        return not (pooled and sets_up(scope))
+    # The project shows its requests, or is a library, so an argument proves little.
+    if sets_up(scope) or sets_up(way.origin.scope) or (pooled and unseen):
         return False
     if phases.serving.get(way.origin.scope) == Caller.REQUEST:
         return way.distance <= 1 and not leak.store.way
-    overlaps = way.caller == Caller.LIKELY and "async" in way.origin.scope.marks
-    return (content or "instance" in symbol.marks) and (
-        read_back or (overlaps and not way.distance)
-    )
+    service = bool(owner and analysis.lifetimes.is_a_service(owner))
+    if unseen:
+        return waits or (read_back and (service and is_working(scope) if owner else content))
+    overlaps = "async" in way.origin.scope.marks and not way.distance
+    return bool(content or owner) and (read_back or (overlaps and (content or service)))
 
 
 def _is_guessed(analysis: Analysis, way: Way) -> bool:
@@ -69,13 +161,6 @@ def _is_guessed(analysis: Analysis, way: Way) -> bool:
     given = (each for each in way.nodes[1:] if isinstance(each, Value) and each.kind == "parameter")
     calls = (graph.callers.get(each.scope, [])[:50] for each in given)
     return any(some and not any(map(graph.is_sure, some)) for some in calls)
-
-
-def _is_read_back(analysis: Analysis, leak: Leak, way: Way) -> bool:
-    """Whether the caller comes back for its value, after an await or in another function."""
-    write = leak.store.write
-    later, waits = analysis.readers.after(write, leak.readers, passers(way))
-    return waits or any(use.scope is not write.scope for use in later)
 
 
 def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
@@ -88,22 +173,32 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
         return store.life == Life.LONG or (isinstance(source, Value) and is_request(source))
     if store.life == Life.LONG and lifetimes.is_built_early(owner):
         return True
+    if lifetimes.is_named_as_brief(owner):
+        return False
+    routed = way.caller == Caller.REQUEST and way.origin.scope.parent is not owner
     waits = analysis.readers.after(store.write, leak.readers, passers(way))[1]
+    if store.life == Life.LONG and routed and way.distance <= 1:
+        return True  # The request calls this very method on an instance that lasts.
     if store.life == Life.LONG or not (
         lifetimes.is_a_service(owner) or lifetimes.is_for_users(symbol)
     ):
         return waits and way.distance <= 1 and not lifetimes.is_also_brief(owner)
     # If its own routes use an object that the project is never seen to make, it makes it by name,
     # and so may make one for each of them.
-    routed = way.caller == Caller.REQUEST and way.origin.scope.parent is not owner
     if lifetimes.is_a_service(owner):
         return personal or waits or not routed
     return personal or (waits and not routed)
 
 
-def is_a_shared_swap(analysis: Analysis, symbol: Symbol, way: Way | None) -> bool:
+def _is_a_shared_swap(analysis: Analysis, symbol: Symbol, way: Way | None) -> bool:
     """A swap around an await shows that calls overlap, unless the project's own use denies it."""
     lifetimes, owner = analysis.lifetimes, symbol.parent
+    if _ONE_CALLS.search(symbol.name) and owner and owner.kind == "function":
+        return False
     if "instance" not in symbol.marks or not owner or lifetimes.of_variable(symbol) == Life.LONG:
         return True
-    return not lifetimes.is_also_brief(owner) and bool(way or lifetimes.is_for_users(symbol))
+    # With no caller's value in it, only the kind of object says that others would notice.
+    served = lifetimes.is_for_users(symbol) and (
+        lifetimes.is_a_service(owner) or not analysis.phases.has_requests
+    )
+    return not lifetimes.is_also_brief(owner) and bool(way or served)

@@ -54,11 +54,6 @@ class Leak:
     readers: list[Use]  # The one that shows the leak best comes first.
     rule: str = ""  # Set where the kind of variable does not decide it.
 
-    def __post_init__(self) -> None:
-        guessed = self.store.write.guessed or "guessed" in self.store.symbol.marks
-        if guessed and self.severity == "high":
-            self.severity = "medium"
-
 
 def stores(analysis: Analysis) -> Iterator[Store]:
     for store in _stores(analysis):

@@ -26,6 +26,7 @@ from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed, pa
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
 _CHANGES = _GROW | SHRINK | _EDIT
+_TAKE_ONE = ("add", "append", "extend", "update")  # With more, it is not a container's method.
 _COPIES = frozenset({"copy", "dict", "enumerate", "list", "reversed", "set", "sorted", "tuple"})
 _PICKS = frozenset({"choice", "max", "min", "next"})
 _CLONES = frozenset({"copy", "deepcopy", "model_copy", "replace"})
@@ -146,7 +147,7 @@ class Calls(Resources):
         item = SLOT if args and is_fixed(args[0]) else KEY
         if name == "update":
             owners = self._namespace(node, call) or owners
-        if name in _CHANGES and not (name == "update" and (args[1:] or (args and node.keywords))):
+        if name in _CHANGES and not (name in _TAKE_ONE and (args[1:] or (args and node.keywords))):
             self._change(node, call, owners, item if name == "setdefault" else KEY)
         elif name in ("acquire", "release") and self.is_lock(dotted(node)[:-1]):
             self.frame.lock = call.line if name == "acquire" else 0
@@ -196,7 +197,7 @@ class Calls(Resources):
             match node.args:
                 case [ast.Dict([ast.expr() as key])] if name == "update" and not is_fixed(key):
                     write.method = "setdefault"  # One entry, under a key of its own.
-                case [_, _] if name == "insert":
+                case [ast.Constant(int()) | ast.UnaryOp(), _] if name == "insert":
                     write.method = "append"  # A database's `insert` takes no position.
             if name == "setdefault" and call.arguments and call.arguments[0].key == 0:
                 write.keys = call.arguments[0].inputs
