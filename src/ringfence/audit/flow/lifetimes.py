@@ -117,7 +117,7 @@ class Lifetimes:
         if self.of(cls) < (Life.LIKELY if any(map(self.is_a_service, family)) else Life.LONG):
             return False
         if self.is_named_as_brief(cls):  # Only start-up's own work outweighs the name.
-            scopes = [call.scope for call, _ in sites]
+            scopes = [call.scope for call, _ in sites if call.scope.short not in CONSTRUCTORS]
             if any(each.kind == "class" or each in self._phases.serving for each in scopes):
                 return False
         holders = {self._holder(call) for call in lasting[:5]}

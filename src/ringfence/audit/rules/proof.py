@@ -141,18 +141,19 @@ def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
     if scope.short.startswith("set_") and not (content or read_back or is_working(scope)):
         return False
     unseen = way.caller == Caller.UNSEEN
-    if not (phases.has_requests or (unseen and len(analysis.facts.functions) > _SMALL)):
+    library = len(analysis.facts.functions) > _SMALL and (owner or not content)
+    if not (phases.has_requests or (unseen and library)):
         return not (pooled and sets_up(scope))
     # The project shows its requests, or is a library, so an argument proves little.
     if sets_up(scope) or sets_up(way.origin.scope) or (pooled and unseen):
         return False
     if phases.serving.get(way.origin.scope) == Caller.REQUEST:
         return way.distance <= 1 and not leak.store.way
-    service = bool(owner and analysis.lifetimes.is_a_service(owner))
-    if unseen:
-        return waits or (read_back and (service and is_working(scope) if owner else content))
-    overlaps = "async" in way.origin.scope.marks and not way.distance
-    return bool(content or owner) and (read_back or (overlaps and (content or service)))
+    if unseen and owner:
+        shared = is_single(symbol) or analysis.lifetimes.is_a_service(owner)
+        return waits or (read_back and shared and is_working(scope))
+    overlaps = not unseen and "async" in way.origin.scope.marks and not way.distance
+    return bool(content or owner) and (read_back or overlaps)
 
 
 def _is_guessed(analysis: Analysis, way: Way) -> bool:
