@@ -25,7 +25,10 @@ _ROLES = (
         "example",
         re.compile(r"examples?|samples?|(\w+_)?demos?(_\w+)?|docs|docs_src|cookbook|benchmarks?"),
     ),
+    ("vendored", re.compile(r"_?vendor(ed)?|third_?party")),
 )
+# A `lib` folder that has one of these holds copies of other projects.
+_BUNDLED = ("certifi", "six.py", "urllib3")
 
 
 @dataclass
@@ -92,5 +95,11 @@ def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: 
 def _roles(file: Path, module: str, named: set[Path]) -> set[str]:
     """Folders above the one that was named say nothing: it may be anywhere."""
     top = next((folder for folder in (file, *file.parents) if folder in named), file)
-    names = {*module.split("."), *file.relative_to(top).parts[:-1]}
+    folders = file.relative_to(top).parts[:-1]
+    names = {*module.split("."), *folders}
+    for at, name in enumerate(folders, 1):
+        if name in ("lib", "libs") and any(
+            top.joinpath(*folders[:at], n).exists() for n in _BUNDLED
+        ):
+            names.add("vendored")
     return {role for role, form in _ROLES if any(map(form.fullmatch, names))}

@@ -45,9 +45,13 @@ PER_REQUEST = re.compile(
 )
 
 
+def is_named_as_hosted(names: list[str]) -> bool:
+    return any(map(_HOSTED.search, names)) or any(map(_HOSTED_BASES.fullmatch, names[1:]))
+
+
 def is_hosted(cls: Symbol, names: list[str]) -> bool:
     """Whether a framework gives one instance every request. `names` has its bases' too."""
-    if any(map(_HOSTED.search, names)) or any(map(_HOSTED_BASES.fullmatch, names[1:])):
+    if is_named_as_hosted(names):
         return True
     if not _HOSTED_BY.isdisjoint(".".join(cls.module.in_full(ref)[-2:]) for ref in cls.refs):
         return True

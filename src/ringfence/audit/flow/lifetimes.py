@@ -12,6 +12,7 @@ from ringfence.audit.facts import (
     Call,
     Facts,
     Symbol,
+    Use,
     Write,
     parameters_in,
 )
@@ -22,6 +23,7 @@ from ringfence.audit.flow.conventions import (
     SURELY_ONCE,
     decorates,
     is_hosted,
+    is_named_as_hosted,
     serves,
 )
 from ringfence.audit.flow.phases import Caller, Phases, is_a_kind, is_request
@@ -35,8 +37,14 @@ class Life(IntEnum):
     LONG = 3
 
 
-_MAKE_ONE = ("Singleton", "ThreadSafeSingleton", "add_middleware")
+_MAKE_ONE = ("Singleton", "ThreadSafeSingleton", "add_middleware", "Middleware")
 _COPIES = re.compile(r"copy|clone")
+
+
+def _is_returned(graph: CallGraph, use: Use) -> bool:
+    kept = use.same if isinstance(use, Write) else ()
+    returns = use.scope.returns
+    return any(each in kept or graph.program.resolve(*each)[0] is use.symbol for each in returns)
 
 
 class Lifetimes:
@@ -57,7 +65,8 @@ class Lifetimes:
                 self._kept.update((root, use) for root, ref in use.same if type(root) is Call)
         for use in facts.uses:  # A `__new__` that keeps its result gives it to every caller.
             if use.op == "rebind" and use.scope.short == "__new__" and use.root is use.scope.parent:
-                use.root.marks.add("one-instance")
+                if _is_returned(graph, use):
+                    use.root.marks.add("one-instance")
             elif isinstance(use, Write) and use.symbol and use.symbol.short == "__dict__":
                 if use.ref:
                     continue
@@ -113,6 +122,8 @@ class Lifetimes:
         lasting = [call for call, each in sites[:50] if Life.LONG in self._lives([call], each)]
         if not sites or not lasting:
             hosted = any(map(self._hosted, family))
+            if not sites and any(not use.ref for use in cls.uses):  # It is made through a table.
+                return hosted and any(is_named_as_hosted(self._names(each)) for each in family)
             return hosted and not (sites and any(map(decorates, cls.members.values())))
         if self.of(cls) < (Life.LIKELY if any(map(self.is_a_service, family)) else Life.LONG):
             return False

@@ -21,6 +21,7 @@ from ringfence.audit.rules.stores import Leak, Store, stores
 
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
 _OF_A_LEAK = ("global-rebound", "shared-container", "unlocked-cache")
+_ASIDE = frozenset({"example", "vendored"})
 _Key = tuple[Symbol, str]
 
 
@@ -149,8 +150,7 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
         severity = "low"
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
-    example = "example" in store.write.scope.module.marks
-    weight = best.weight - 6 * example
+    weight = best.weight - 6 * bool(store.write.scope.module.marks & _ASIDE)
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
     return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")
 
@@ -186,7 +186,7 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     # One function leaves a request's value for another to collect, under a key that may repeat.
     takers = {use.scope for use in state.drops if use.method == "pop"}
     collected = bool(caller and takers - {use.scope for use in shape.causes if use.op == "grow"})
-    weight = serving + caller + 4 * collected - 2 - 6 * ("example" in symbol.module.marks)
+    weight = serving + caller + 4 * collected - 2 - 6 * bool(symbol.module.marks & _ASIDE)
     return finding(
         shape.rule, severity, symbol.name, symbol, state.writes, state.reads, weight=weight
     )

@@ -31,7 +31,7 @@ _CONTENT = re.compile(
 # Whoever passes such a key may have put the caller in it, or have made it for one caller.
 _WHOLE_KEY = re.compile(r"\w*cache_key|state|nonce")
 # Frameworks give such names to proxies for the current request's own objects.
-_PROXY = re.compile(r"g|request|response|session|storage")
+_PROXY = re.compile(r"g|local|request|response|session|storage")
 _ONE_CALLS = re.compile(r"\.(ctx|context)\.\w+$")
 _A_TABLE = re.compile(r"(?i)(config|settings|context|state|env)$")
 _SMALL = 300  # With more functions than this, many that nothing calls only set a library up.
@@ -41,9 +41,11 @@ def is_proven(analysis: Analysis, leak: Leak, state: State) -> bool:
     store, way, phases = leak.store, leak.way, analysis.phases
     if store.write.guessed or "guessed" in store.symbol.marks:
         return False
+    if "vendored" in store.write.scope.module.marks:  # Its own callers are not the project's.
+        return False
     if leak.rule == "swap-and-restore":
         return _is_a_shared_swap(analysis, store.symbol, way)
-    if not (_is_a_change(store) and _is_that_object(analysis, store)):
+    if not (_is_a_change(store) and _is_that_object(analysis, leak)):
         return False
     if not leak.rule and _is_meant_for_all(leak, state):
         return False
@@ -75,16 +77,13 @@ def _is_settings(store: Store) -> bool:
     return bool(SETTINGS.search(_last_name(store)))
 
 
-def _is_that_object(analysis: Analysis, store: Store) -> bool:
+def _is_that_object(analysis: Analysis, leak: Leak) -> bool:
     """Whether what is changed is surely the shared variable's own object."""
-    symbol, graph = store.symbol, analysis.graph
+    store, symbol, graph = leak.store, leak.store.symbol, analysis.graph
     if "default" in symbol.marks:  # What is deep inside an argument is most likely the caller's.
         return not (analysis.aliases.is_unused_default(symbol) or (store.way and store.ref[1:]))
-    if symbol.kind != "container" and not graph.class_in(symbol):
-        maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
-        named = _PROXY.fullmatch(symbol.short) and not maker[:1].isupper()
-        if named and store.ref and "instance" not in symbol.marks and not _is_settings(store):
-            return False
+    if not leak.rule and _may_be_a_proxy(analysis, store):
+        return False
     nodes = list(store.way.nodes()) if store.way else []
     calls = {each for node in nodes for each in (node.call, node.root) if isinstance(each, Call)}
     return len(calls) <= NEAR + 1 and not any(
@@ -92,11 +91,22 @@ def _is_that_object(analysis: Analysis, store: Store) -> bool:
     )
 
 
+def _may_be_a_proxy(analysis: Analysis, store: Store) -> bool:
+    symbol, last = store.symbol, _last_name(store)
+    maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
+    known = symbol.kind == "container" or maker[:1].isupper() or analysis.graph.class_in(symbol)
+    names = [*(() if known else (symbol.short,)), *store.ref][:-1]
+    of_http = last == "auth" or SETTINGS.search(last)  # A client's session is no proxy.
+    return any(_PROXY.fullmatch(name) and not (of_http and name == "session") for name in names)
+
+
 def _is_meant_for_all(leak: Leak, state: State) -> bool:
-    """Whether it is a locked list, or a model that is loaded by its name for all who ask."""
+    """Whether it is a locked list, a table by id, or a model that is loaded by its name."""
     store, write = leak.store, leak.store.write
     if write.method in POOLING and not _is_settings(store):
         return state.is_locked(write)
+    if _is_settings(store) and any(each.name.endswith("id") for each in parameters_in(write.keys)):
+        return True
     source = leak.way and leak.way.nodes[0]
     built = not store.ref and any(isinstance(root, Call) for root, _ in write.same)
     return built and isinstance(source, Value) and is_a_kind(source) and state.is_lazy(write)
@@ -121,10 +131,9 @@ def _is_a_requests(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> 
         most = NEAR + is_single(symbol) * (2 if leak.store.way else 3)
         most = 1 if write.method in POOLING and sets_up(write.scope) else most
         return personal or (way.distance <= most and not _is_guessed(analysis, way))
-    made_here = isinstance(way.nodes[0], Call)  # A new id may be the process's own.
-    return way.distance <= 2 and (
-        (personal and not made_here) or _is_a_callers(analysis, leak, way)
-    )
+    # A new id may be the process's own, and a secret on a borrowed object may be a setting.
+    named = way.personal or (personal and not (isinstance(way.nodes[0], Call) or leak.store.way))
+    return way.distance <= 2 and (named or _is_a_callers(analysis, leak, way))
 
 
 def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
@@ -188,7 +197,7 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
     # and so may make one for each of them.
     if lifetimes.is_a_service(owner):
         return personal or waits or not routed
-    return personal or (waits and not routed)
+    return (personal or waits) and not routed
 
 
 def _is_a_shared_swap(analysis: Analysis, symbol: Symbol, way: Way | None) -> bool:

@@ -134,7 +134,7 @@ def late_counts(analysis: Analysis) -> Iterator[Finding]:
 
 def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator[Finding]:
     checks: dict[tuple[Symbol, Ref], Use | Call] = {}
-    counted, aged = set(), set()
+    counted, aged, grown = set(), set(), set()
     for at, use in steps:
         state = use.symbol or scope
         # `runs[id].age` is not the size of `runs`, but `runs.values()` is.
@@ -148,7 +148,8 @@ def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator
                 or "cache" in state.short.lower()
             ):
                 aged.add(state)
-            checks[key] = at
+            if (key, at) not in grown:  # A helper that adds and then measures only trims.
+                checks[key] = at
         elif state in aged and use.op == "grow" and not getattr(use, "method", ""):
             continue  # An entry that is too old is replaced: it is a cache, and not a limit.
         elif check := checks.get(key):
@@ -159,3 +160,5 @@ def _late_counts(scope: Symbol, steps: list[tuple[Use | Call, Use]]) -> Iterator
                 )
                 name = f"{state.name} in {scope.name}"
                 yield finding("check-then-await", severity, name, check, [at], [check])
+        else:
+            grown.add((key, at))
