@@ -13,6 +13,7 @@ KEY = "[key]"  # The step for `x[key]` and `x.get(key)`.
 SLOT = "[slot]"  # The same, with a key that every caller shares, such as a constant.
 EACH = "[each]"  # Any of its items, as in a loop.
 WRAP = "[wrap]"  # A new container that holds it, as a shallow copy holds the old one's items.
+PREFIX = "[:n]"  # The name of an input that shows that a value was cut short.
 SUPER = "super()"
 ITEMS = frozenset({KEY, SLOT, EACH})
 
@@ -42,10 +43,11 @@ class Symbol:
     uses: list[Use] = field(default_factory=list)
     # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign, given
     # NAME (a container, as that keyword), guessed, inherited, instance, mutable-default, nested
-    # (its items are containers), new-id, object-default, or-container, outside, remembers, weak.
+    # (its items are containers), new-id, object-default, or-container, outside, remembers,
+    # template (one item is an empty container), weak.
     # Modules: command, example, package, test. Functions: unkeyed NAME (left out of a cache's key),
     # app-factory, async, awaits, clock, cloned, decorator, compares, factory, finally,
-    # holds-context, holds-token, returned, yields, and what the scanner reads from their
+    # holds-context, holds-token, loops, returned, yields, and what the scanner reads from their
     # decorators. Classes: called-early (at module level), called-late, cloned, dataclass, hosted,
     # one-instance, per-use (such as a database's record), singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
@@ -203,12 +205,16 @@ def either(first: Handles, second: Handles) -> Handles:
     return tuple(dict.fromkeys(first + second))[:6] if first and second else first or second
 
 
-def parameters_in(sources: Sequence[Source]) -> set[Value]:
-    """The parameters that these are computed from, without leaving their function."""
+def values_in(sources: Sequence[Source]) -> set[Value]:
+    """All that these are computed from, without leaving their function."""
     pending = [each for each in sources if isinstance(each, Value)]
     found: set[Value] = set()
     for value in pending:
         if value not in found and len(found) < 200:
             found.add(value)
             pending += [each for each in value.inputs if isinstance(each, Value)]
-    return {each for each in found if each.kind in ("parameter", "injected")}
+    return found
+
+
+def parameters_in(sources: Sequence[Source]) -> set[Value]:
+    return {each for each in values_in(sources) if each.kind in ("parameter", "injected")}

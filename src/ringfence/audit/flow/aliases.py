@@ -132,7 +132,7 @@ class Aliases:
             return None, [Node(root, ref[:-1])] if inside else ()
         if isinstance(root, Symbol) or (ref and root.kind == "self" and ref[0] != SUPER):
             return self._named(node)
-        if ref and inside:
+        if (ref and inside) or root.hint == ("*",):
             return None, ()
         if (at := _steps_to_shared(root, ref)) is not None:
             return None if KEY in ref else Shared(self._application(root, ref[:at]), ref[at:]), ()

@@ -13,6 +13,7 @@ from ringfence.audit.flow.readers import Readers
 class Analysis:
     def __init__(self, program: Program, facts: Facts) -> None:
         self.program, self.facts = program, facts
+        self.has_coroutines = any("awaits" in each.marks for each in facts.functions)
         self.graph = CallGraph(program, facts)
         program.link(facts.uses)
         self.graph.link_methods(facts)

@@ -12,7 +12,7 @@ _GOT = re.compile(
 )
 _BUILT = ("actions", "form_list", "initial")  # Their getters make a new one.
 _INHERITED = re.compile(
-    r"_?(base|declared)_(fields|filters|columns)|_meta|extra_context|filter_backends"
+    r"_?(base|declared)_(fields|filters|columns)|_meta|Meta|extra_context|filter_backends"
     r"|(permission|authentication|throttle|renderer|parser)_classes|\w+_class"
 )
 # These are shared only under a base class of such a name.

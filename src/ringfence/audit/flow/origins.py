@@ -143,7 +143,7 @@ class Origins:
             block = "one-context" in function.marks and not any(passed)
             if function in self._phases.serving and (block or not passed):
                 caller = Caller.UNSEEN
-            elif is_data(node) and _is_exported(function) and not is_installed(node):
+            elif is_data(node) and is_exported(function) and not is_installed(node):
                 early = function in self._phases.starting and function not in self._phases.serving
                 caller = Caller(says_who(node) or not early)
         if caller:
@@ -210,7 +210,7 @@ class Origins:
         return origin, [each for each in call.inputs if each not in passed]
 
 
-def _is_exported(function: Symbol) -> bool:
+def is_exported(function: Symbol) -> bool:
     """Whether a package above a function imports it or its class, for the package's users."""
     if function.parent and function.parent.kind == "class":
         function = function.parent

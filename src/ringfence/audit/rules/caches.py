@@ -7,12 +7,14 @@ from dataclasses import replace
 from ringfence.audit.facts import (
     CONSTRUCTORS,
     KEY,
+    PREFIX,
     Call,
     Source,
     Symbol,
     Value,
     Write,
     parameters_in,
+    values_in,
 )
 from ringfence.audit.finding import Finding, Step, finding, place
 from ringfence.audit.flow.analysis import Analysis
@@ -90,11 +92,16 @@ def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
         value = given.get("value") or given.get(2 if call.name == "setex" else 1, ())
         rest = (each for each in call.arguments if each.inputs is not value)
         key = [source for each in rest for source in each.inputs]
-        if not value or says_whose(key):
+        cut = any(each.name == PREFIX for each in values_in(key))
+        if not value or (says_whose(key) and not cut):
             continue
         own = (call.name == "get_or_set" or (call.scope, owner) in looked) and says_whose(value)
         own |= not key and serving.get(call.scope) == Caller.REQUEST and says_whose(value)
-        if own or ((call.scope.parent, owner) in looked and _has_a_tenant(analysis, call, key)):
+        if (
+            own
+            or cut
+            or ((call.scope.parent, owner) in looked and _has_a_tenant(analysis, call, key))
+        ):
             name = _table(call) or f"{(owner or (call.name,))[-1]} in {call.scope.name}"
             yield finding("incomplete-key", "medium", name, call, [call], [], weight=6)
 

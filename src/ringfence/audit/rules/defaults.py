@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ringfence.audit.facts import ITEMS, WRAP, Symbol, Write
+from ringfence.audit.facts import EACH, ITEMS, WRAP, Symbol, Write
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.rules.shapes import State
@@ -38,6 +38,18 @@ def handed_out(analysis: Analysis) -> Iterator[Finding]:
                         yield finding(
                             "shared-container", "medium", root.name, root, [use], [], weight=1
                         )
+
+
+def copied(analysis: Analysis) -> Iterator[Finding]:
+    """A template's empty containers are there to be filled, and its shallow copies share them."""
+    writes = (use for use in analysis.facts.uses if type(use) is Write and use.symbol)
+    for use in writes:
+        for root, ref in use.same if use.scope in analysis.phases.serving else ():
+            if ref[-2:] == (EACH, WRAP) or (type(root) is Symbol and use.keys):
+                table, rest = analysis.program.resolve(root, ref)
+                shared = table and "template" in table.marks and "instance" not in table.marks
+                if table and shared and rest in ((), (EACH, WRAP)) and table is not use.symbol:
+                    yield finding("shared-container", "medium", table.name, table, [use], [], 3)
 
 
 def made_once(analysis: Analysis) -> Iterator[Finding]:

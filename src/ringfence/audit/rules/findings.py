@@ -13,7 +13,7 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import Caller
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules import caches, counters, defaults, libraries, threads, timing
+from ringfence.audit.rules import caches, counters, defaults, libraries, suspects, threads, timing
 from ringfence.audit.rules.leaks import Judge
 from ringfence.audit.rules.proof import is_proven
 from ringfence.audit.rules.shapes import Shape, State
@@ -51,6 +51,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     for leak in chain.from_iterable(leaks.values()):
         if leak.severity == "high" and not is_proven(analysis, leak, state_of(leak.store.symbol)):
             leak.severity = "medium"
+    yield from suspects.beside(analysis, found, leaks.values(), state_of)
     written = (use.symbol for use in analysis.facts.uses if isinstance(use, Write) and use.symbol)
     for symbol in dict.fromkeys(written):
         if symbol.kind in ("value", "container", "object", "alias"):
@@ -73,6 +74,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
             yield from libraries.remembered(analysis, symbol)
     yield from counters.per_run(analysis, state_of)
     yield from defaults.handed_out(analysis)
+    yield from defaults.copied(analysis)
     yield from defaults.made_once(analysis)
     yield from caches.memoized(analysis, cached)
     yield from caches.pages(analysis)

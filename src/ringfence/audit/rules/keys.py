@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from ringfence.audit.facts import (
     ASKED,
     CONSTRUCTORS,
+    PREFIX,
     Call,
     Source,
     Use,
     Value,
     Write,
     parameters_in,
+    values_in,
 )
 from ringfence.audit.flow.ambient import ambient
 from ringfence.audit.flow.calls import filling
@@ -23,6 +25,10 @@ _SECRET = re.compile(
     r"(\w+_)?(secret|password|auth|headers|cookies|jwt|apikey|(access|secret)_key(_id)?|claims)"
     r"|(client|workspace|team)_id|org|organi[sz]ation|account|viewer|roles?|permissions"
 )
+# These change what an answer holds.
+_NARROWS = re.compile(
+    r"(\w+_)?(filters?|params|scopes?|schema|namespace|collection|model|context|history|prompt|id)"
+)
 
 
 def is_someone(parameter: Value) -> bool:
@@ -33,6 +39,34 @@ def is_someone(parameter: Value) -> bool:
 def omits_the_locale(write: Write) -> bool:
     left = parameters_in(write.inputs) - parameters_in(write.keys)
     return any(each.name in ("lang", "language", "locale", "timezone") for each in left)
+
+
+def is_lossy(write: Write) -> bool:
+    """Whether callers who ask for different things can have the same key."""
+    values = values_in(write.keys)
+    if any(each.name == PREFIX or _is_an_address(each) for each in values):
+        return True
+    used = {each for each in values if each.kind == "parameter"}
+    left = (each for each in parameters_in(write.inputs) - used if each.scope is write.scope)
+    whole = any(each.name.endswith(("key", "id", "hash")) for each in used)
+    whole = whole or says_whose(write.keys)
+    computed = any(type(root) is Call for root, _ in write.same)
+    return bool(used) and computed and not whole and any(map(_narrows, left))
+
+
+def _narrows(parameter: Value) -> bool:
+    return (
+        parameter.hint == ("*",)
+        or bool(_NARROWS.fullmatch(parameter.name))
+        or is_someone(parameter)
+    )
+
+
+def _is_an_address(value: Value) -> bool:
+    """Python gives a dead request's `id()` to a later one."""
+    return (
+        value.kind == "call" and value.name == "id" and any(map(says_who, parameters_in([value])))
+    )
 
 
 def says_whose(sources: Sequence[Source], by_secret: bool = True) -> bool:
@@ -74,4 +108,5 @@ def _through(call: Call) -> Sequence[Source]:
 def _is_a_query(value: Value) -> bool:
     """Whether it is read from a request's address, under a name that is no one's identity."""
     asked = (ref[0] in _QUERY for root, ref in value.same[:1] if ref and root.kind == "parameter")
-    return not IDENTITY.fullmatch(value.name) and any(asked)
+    # A client chooses its own idempotency key, so two may choose the same.
+    return "idempoten" in value.name or (not IDENTITY.fullmatch(value.name) and any(asked))

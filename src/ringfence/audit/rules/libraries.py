@@ -8,7 +8,7 @@ from ringfence.audit.facts import ITEMS, KEY, Call, Ref, Symbol, Use, Value, Wri
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.phases import Caller, is_request
+from ringfence.audit.flow.phases import Caller, says_who
 
 # On an object of another package, such a call keeps its argument for later calls.
 _KEEPS = re.compile(
@@ -17,7 +17,7 @@ _KEEPS = re.compile(
 )
 # These most likely do.
 _MAY_KEEP = re.compile(
-    r"set_\w+|set[A-Z]\w+|auth|login|addHandler|load_(lora_weights|state_dict|adapter)"
+    r"set_\w+|set[A-Z]\w+|feed|goto|auth|login|addHandler|load_(lora_weights|state_dict|adapter)"
     r"|configure|install_\w+|switch_\w+|use_\w+|(Copy|Merge)From|select_db|authenticate|impersonate|update_(headers|cookies|\w*options)"
     r"|(add|register)_(tool|prompt|resource|function|listener)|tool(_plain)?|system_prompt"
 )
@@ -62,11 +62,12 @@ def setters(analysis: Analysis) -> Iterator[Write]:
 
 def _is_a_setting(use: Write) -> bool:
     """Whether it goes, under a fixed name, into a module or an object that was imported."""
-    fixed = use.ref[:-1] if use.method in ("append", "extend") else use.ref
+    adds = use.method in ("append", "extend") or (use.method == "update" and use.ref[0].isupper())
+    fixed = use.ref[:-1] if adds else use.ref
     return (
         len(use.ref) > 1
         and _imported(use.root, use.ref[0])
-        and use.method in ("", "append", "extend")
+        and (adds or not use.method)
         and KEY not in fixed
         and not any(map(_PROXY.fullmatch, (*_source(use.root, use.ref[0]), *use.ref[:-1])))
     )
@@ -107,17 +108,24 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
         keeps = not types.isdisjoint({"StringIO", "BytesIO"})
     elif name.startswith("put"):
         keeps, write.method = any(each.endswith("Queue") for each in types), "put"
-    elif guess and symbol and symbol.kind == "object" and not analysis.graph.class_in(symbol):
+    elif guess and symbol and _is_anothers(analysis, symbol):
         keeps, write.method = True, "guess"
     if keeps and ref[1:] and (rest or not symbol):
         return replace(write, symbol=symbol, ref=rest if symbol else ref)
     return None
 
 
+def _is_anothers(analysis: Analysis, symbol: Symbol) -> bool:
+    """Whether a variable holds an object of another package."""
+    held = symbol.kind == "object" or (symbol.kind == "value" and "blank" not in symbol.marks)
+    return held and not analysis.graph.class_in(symbol)
+
+
 def _cookies(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Write | None:
     """An HTTP client keeps the cookies of each reply, and sends them for the next caller."""
     given = {each.key: each.inputs for each in call.arguments}
-    forwards = given.get("method") and any(map(is_request, call.scope.parameters))
+    forwards = given.get("method" if "method" in given else 0) and call.name not in ("get", "post")
+    forwards = forwards and analysis.phases.serving.get(call.scope) == Caller.REQUEST
     if inputs := given.get("cookies") or (forwards and given.get("headers")):
         symbol, rest = analysis.program.resolve(root, ref[:-1])
         if symbol and not rest and re.search("(?i)(client|session)$", symbol.short):
@@ -128,11 +136,16 @@ def _cookies(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> 
 
 def remembered(analysis: Analysis, symbol: Symbol) -> Iterator[Finding]:
     """An object that is made for one conversation or transaction, and is used by all."""
-    if analysis.lifetimes.of_variable(symbol) == Life.LONG and not analysis.graph.class_in(symbol):
-        serving, reads = analysis.phases.serving, analysis.readers.of(symbol, ())
-        if uses := [use for use in reads if serving.get(use.scope, 0) > Caller.UNSEEN]:
+    life, serving = analysis.lifetimes.of_variable(symbol), analysis.phases.serving
+    if symbol.kind == "function":  # Its result is cached.
+        if symbol in serving and not any(map(says_who, symbol.parameters)):
+            yield finding("shared-container", "medium", symbol.name, symbol, [], [], weight=4)
+    elif life > Life.UNKNOWN and not analysis.graph.class_in(symbol):
+        reads = [use for use in analysis.readers.of(symbol, ()) if use.scope in serving]
+        sure = [use for use in reads if serving[use.scope] > Caller.UNSEEN and life == Life.LONG]
+        if uses := sure or [use for use in reads if not use.lock and use.scope.results]:
             rule = "shared-instance" if "instance" in symbol.marks else "shared-container"
-            yield finding(rule, "medium", symbol.name, symbol, uses, [], weight=5)
+            yield finding(rule, "medium", symbol.name, symbol, uses, [], weight=5 if sure else -1)
 
 
 def pushed(analysis: Analysis) -> Iterator[Finding]:
@@ -149,7 +162,9 @@ def pushed(analysis: Analysis) -> Iterator[Finding]:
 def drawn(analysis: Analysis) -> Iterator[Finding]:
     """pyplot has one current figure, which all threads draw on."""
     for call in analysis.facts.calls:
-        if call.name == "savefig" and analysis.phases.serving.get(call.scope) == Caller.REQUEST:
+        if call.name == "savefig" and call.scope in analysis.phases.serving:
+            if not analysis.phases.has_requests or "example" in call.scope.module.marks:
+                continue
             named = ((*_source(root, ref[0]), *ref) for root, ref in call.same if ref)
             if not call.lock and any("pyplot" in each for each in named):
                 yield _one_for_all("pyplot's figure", call)

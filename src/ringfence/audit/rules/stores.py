@@ -206,9 +206,14 @@ def _is_lent(use: Write, symbol: Symbol) -> bool:
 
 
 def takes_an_option(use: Write) -> bool:
-    """Whether it pops from an object's settings, under a local name, as if they were a copy."""
+    """Whether it pops from an object's settings, as if they were a copy."""
     named = use.symbol and SETTINGS.search(use.symbol.short)
-    return use.method == "pop" and use.aliased and len(use.ref) == 1 and bool(named)
+    return (
+        use.method == "pop"
+        and (use.aliased or not use.inputs)
+        and len(use.ref) == 1
+        and bool(named)
+    )
 
 
 def _may_leave_a_note(use: Write) -> bool:
@@ -216,7 +221,7 @@ def _may_leave_a_note(use: Write) -> bool:
         bool(use.conditions)
         or use.method == "clear"
         or takes_an_option(use)
-        or (use.op == "count" and use.given)
+        or (use.op == "count" and (use.given or "compares" in use.scope.marks))
         or (use.op == "reset" and not use.ref)
     )
 

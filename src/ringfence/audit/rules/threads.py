@@ -1,10 +1,9 @@
 """Judges what is kept for each thread, which serves many tasks at once and requests in turn."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from types import MappingProxyType
 
-from ringfence.audit.facts import KEY, Call, Symbol, Use, parameters_in
+from ringfence.audit.facts import KEY, Call, Ref, Symbol, Use, parameters_in
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
@@ -30,10 +29,7 @@ _SETTERS = frozenset(_UNDOES.values())
 
 def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | None:
     symbol, write = store.symbol, store.write
-    holders = (symbol, symbol.parent) if "instance" in symbol.marks else (symbol,)
-    if store.way or not any(
-        each and "local" in analysis.program.type_names(each) for each in holders
-    ):
+    if not _is_local(analysis, store):
         return None
     if isinstance(way.nodes[0], Use) and way.nodes[0].symbol is symbol:
         given = analysis.origins.of(sorted(parameters_in(write.inputs), key=lambda each: each.name))
@@ -62,6 +58,21 @@ def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | Non
     if any(each.short == "__exit__" or each.short[0] != "_" for each in blocks):
         return Leak(store, "medium", 2 * way.caller, way, readers, _IN_TASK)
     return None
+
+
+def is_suspect(analysis: Analysis, store: Store, state: State) -> bool:
+    """Whether a thread keeps an argument, of no known origin, in a project that has coroutines."""
+    write, way = store.write, analysis.origins.of(store.write.inputs)
+    if (way and way.distance <= NEAR) or not parameters_in(write.inputs) or state.is_lazy(write):
+        return False
+    return _is_local(analysis, store) and analysis.has_coroutines
+
+
+def _is_local(analysis: Analysis, store: Store) -> bool:
+    symbol = store.symbol
+    holders = (symbol, symbol.parent) if "instance" in symbol.marks else (symbol,)
+    types = (name for each in holders if each for name in analysis.program.type_names(each))
+    return not store.way and "local" in types
 
 
 def _in_a_task(analysis: Analysis, use: Use, depth: int) -> bool:
@@ -97,32 +108,48 @@ def _clearers(analysis: Analysis, store: Store, state: State) -> list[Symbol]:
 
 
 def unreset(analysis: Analysis) -> Iterator[Finding]:
-    """Context variables that a threaded server sets for some requests, and never resets."""
+    """Context variables that are set for some requests, and stay set for the next."""
     for symbol, calls in analysis.origins.sets.items():
         if not symbol or "ContextVar" not in analysis.program.type_names(symbol):
             continue
-        if len(calls) == 1 and not any(use.ref == ("reset",) for use in symbol.uses):
-            [call] = calls
-            scopes = [call.scope, *(c.scope for c in analysis.graph.callers.get(call.scope, ()))]
-            threaded = not any("async" in each.marks for each in scopes)
-            served = any(is_request(each) for scope in scopes for each in scope.parameters)
-            if threaded and (served or "handler" in call.scope.marks):
-                readers = analysis.readers.of(symbol, ())
-                yield finding(_NOT_CLEARED, "medium", symbol.name, symbol, calls, readers, weight=4)
+        if any(use.ref == ("reset",) for use in symbol.uses):
+            continue
+        call, callers = calls[0], analysis.graph.callers
+        scopes = [call.scope, *(each.scope for each in callers.get(call.scope, ()))]
+        threaded = not any("async" in each.marks for each in scopes)
+        served = any(is_request(each) for scope in scopes for each in scope.parameters)
+        sure = threaded and (served or "handler" in call.scope.marks)
+        # A worker's loop has one context for all its jobs, as a thread has.
+        worker = not served and any({"async", "loops"} <= each.marks for each in scopes)
+        kept = len(calls) == 1 and (sure or (worker and call.scope in analysis.phases.serving))
+        if kept or any(_is_made_on_first_use(symbol, each) for each in calls[:20]):
+            readers = analysis.readers.of(symbol, ())
+            yield finding(_NOT_CLEARED, "medium", symbol.name, symbol, calls, readers, 1 + 3 * sure)
+
+
+def _is_made_on_first_use(variable: Symbol, call: Call) -> bool:
+    """Every task that starts afterwards inherits that one object."""
+    asked = any(use.scope is call.scope and use.line < call.line for use in variable.uses[:50])
+    given = (same for each in call.arguments for same in each.same if type(same[0]) is Call)
+    return asked and any(same in call.scope.returns for same in given)
 
 
 def left_active(analysis: Analysis) -> Iterator[Finding]:
     """What a library keeps for the thread, if a request sets it and its module never undoes it."""
-    calls: dict[tuple[Symbol, str], list[Call]] = defaultdict(list)
+    last: dict[tuple[Symbol, str], tuple[Call, Ref] | None] = {}
     for call in analysis.facts.calls:
-        if (setter := _UNDOES.get(call.name, call.name)) in _SETTERS and not call.targets:
-            calls[call.scope.module, setter].append(call)
-    for (module, setter), (call, *more) in calls.items():
-        serves = analysis.phases.serving.get(call.scope) == Caller.REQUEST
-        if more or call.name != setter or not serves or "async" in call.scope.marks:
-            continue
-        for root, ref in call.same:
-            name = module.in_full(ref) if root is module else ()
-            if name[1:2] in (("django",), ("structlog",)) and any(a.inputs for a in call.arguments):
-                shown = f"{'.'.join(name[-2:])}() in {call.scope.name}"
-                yield finding(_NOT_CLEARED, "medium", shown, call, [call], [], weight=3)
+        for root, ref in () if call.targets or call.scope.kind != "function" else call.same[:1]:
+            name = root.in_full(ref) if type(root) is Symbol else ()
+            if name[1:2] in (("django",), ("structlog",)):
+                setter = _UNDOES.get(name[-1], name[-1])
+                key = call.scope.module, setter
+                # Only what follows the setter can undo it.
+                if setter == name[-1] and setter in _SETTERS and key not in last:
+                    last[key] = call, name
+                elif key in last:
+                    last[key] = None
+    for call, name in filter(None, last.values()):
+        serving = analysis.phases.serving.get(call.scope, Caller.NONE)
+        if serving and "async" not in call.scope.marks and any(a.inputs for a in call.arguments):
+            shown = f"{'.'.join(name[-2:])}() in {call.scope.name}"
+            yield finding(_NOT_CLEARED, "medium", shown, call, [call], [], weight=serving)

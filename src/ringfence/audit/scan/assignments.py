@@ -31,6 +31,7 @@ from ringfence.audit.scan.syntax import (
     is_fixed,
     last_name,
     path_of,
+    remembers,
 )
 
 _SHALLOW = frozenset({"copy", "model_copy", "replace"})
@@ -45,6 +46,8 @@ class Assignments(Expressions):
             parts = [target.value] if isinstance(target, ast.Starred) else target.elts
             for part in parts:  # In `for key, item in table.items()`, the item comes last.
                 same = value.same if part is parts[-1] and value.name == EACH else ()
+                if type(node) is ast.Subscript:  # Each part of a table's row is in the table.
+                    same = step(value.same, SLOT)
                 each = Value("variable", "", value.scope, value.line, value.inputs, same)
                 each.given = value.given
                 self.store(part, op, each)
@@ -66,6 +69,8 @@ class Assignments(Expressions):
             self.aliased = False
             outer = self.variable(target.id)
             handles = outer.same if outer else ((self.module, (target.id,)),)
+            if remembers(node, self.module) and target.id in self.module.members and not outer:
+                self.module.members[target.id].marks.add("remembers")
             if outer:  # `nonlocal` rebinds the variable, and not the object that it held.
                 handles = tuple(h for h in handles if "closure" in getattr(h[0], "marks", ()))
         elif name := global_named(target):
@@ -128,6 +133,8 @@ class Assignments(Expressions):
                     symbol = owner.inner[ref[0]] = define(owner, ref[0], node, line)
                     symbol.marks.add("instance")
                     symbol.hint = value.hint
+                elif remembers(node.value if type(node) is ast.Await else node, owner):
+                    owner.inner[ref[0]].marks.add("remembers")
 
     def gather(self, name: str, inputs: Sequence[Source], items: Handles) -> None:
         """Note what is put in a local variable's container or object."""

@@ -20,7 +20,7 @@ from ringfence.audit.facts import (
     step,
 )
 from ringfence.audit.scan.expressions import SHRINK
-from ringfence.audit.scan.resources import SAVES, Resources
+from ringfence.audit.scan.resources import SAVES, WRITES, Resources
 from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed, path_of
 
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
@@ -44,7 +44,9 @@ _WAITS = frozenset({"run", "run_until_complete", "wait_for"})
 _SPECIAL = _COPIES | _PICKS | {"cast", "getattr", "hasattr", "setattr", "super", "type"}
 _SPECIAL |= {"ChainMap", "delattr", "filter", "iter", "vars", "zip"}
 _STARTS = frozenset({"ArgumentParser", "FastAPI", "FastMCP", "Flask", "Quart", "Starlette"})
-_MOUNTS = re.compile(r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click")
+_MOUNTS = re.compile(
+    r"add_(node|\w*route|url_rule|tool|\w*handler|get|post)|click|append|listen|register\w*"
+)
 _RETURN_TOKEN = re.compile(r"_?(reset|detach)(_\w+)?")
 
 
@@ -58,7 +60,7 @@ class Calls(Resources):
         owners = self.owner(func) if type(func) is ast.Attribute else ()
         callee, aliased = step(owners, method) if method else self.locate(func), self.aliased
         name = method or (func.id if type(func) is ast.Name else "")
-        if method or not name:
+        if method or not name or "remembers" in self.module.members.get(name, self.module).marks:
             looks_up = name == "get" and self.reading == "read"
             self.note(callee, "test" if looks_up else self.reading, line)
         given = self.given
@@ -83,6 +85,8 @@ class Calls(Resources):
             for each in arguments[0].inputs[-1:]:
                 if type(each) is Call:
                     each.manner = "awaited"
+        elif name == "exec" and not method:  # The code's variables go into the table.
+            self.write(item_of(_at(call, 1), SLOT), "edit", line, _stored(call, 0))
         elif name in ("execute", "exec_driver_sql", "text") and node.args:
             self.note_statement(
                 node.args[0], varies=bool(call.arguments[0].inputs or node.args[1:])
@@ -94,7 +98,7 @@ class Calls(Resources):
         ):
             frame.symbol.marks.add("cloned")
             (frame.symbol.parent or frame.symbol).marks.add("cloned")
-        if frame.files or name == "open" or name in SAVES:
+        if frame.files or name == "open" or name in SAVES or name in WRITES:
             self.note_files(name, node)
         found = None
         if method:
@@ -111,6 +115,8 @@ class Calls(Resources):
         for key, each in pairs:
             if type(each) is ast.Constant:
                 found.append(Argument(key, (), ()))
+                if key in ("session_id", "thread_id") and each.value and key != each.value:
+                    self.facts.names.append((f"{key} {each.value!r}", self.here(each.lineno)))
             else:
                 start = len(seen)
                 if same := self.visit(each):
@@ -162,6 +168,8 @@ class Calls(Resources):
             return self._builtin(name, node, call)
         # The object may be a table of options, whose fallback is shared.
         fallback = _at(call, 1) if args[1:] and _may_be_shared(*args[:2]) else ()
+        if name == "pop" and item == SLOT and any(ref[-1:] == (WRAP,) for _, ref in owners):
+            fallback = either(step(owners, SLOT), fallback)  # The copy's item is the original's.
         if name == "pop" and fallback:
             return either(fallback, ((call, ()),))
         if name == "setdefault" and fallback and isinstance(args[0], ast.Constant):

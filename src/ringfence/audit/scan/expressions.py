@@ -6,6 +6,7 @@ from ringfence.audit.facts import (
     ASKED,
     EACH,
     KEY,
+    PREFIX,
     SLOT,
     WRAP,
     Call,
@@ -22,6 +23,7 @@ from ringfence.audit.facts import (
 )
 from ringfence.audit.scan.scopes import Scopes
 from ringfence.audit.scan.syntax import (
+    is_a_prefix,
     is_fixed,
     last_name,
     path_of,
@@ -42,6 +44,8 @@ class Expressions(Scopes):
             self.visit(node.slice)
             self.aliased = aliased
             if type(node.slice) is ast.Slice:
+                if is_a_prefix(node):
+                    self.seen.append(Value("variable", PREFIX, self.frame.symbol, node.lineno))
                 return step(step(base, EACH), WRAP)
             return step(base, SLOT if is_fixed(node.slice) else KEY)
         return self.visit(node)
@@ -53,7 +57,9 @@ class Expressions(Scopes):
         name, start = node.value.id, len(self.seen)
         # `request.app` is everyone's, though it is reached through a request.
         found = self._name(name, node.attr != "app" and None)
-        if node.attr in ASKED and name in ("request", "req") and (inputs := self.seen[start:]):
+        if name == "request" and node.attr in ("user", "tenant"):
+            self.frame.symbol.marks.add("login")
+        elif node.attr in ASKED and name in ("request", "req") and (inputs := self.seen[start:]):
             same, scope = step(found, node.attr), self.frame.symbol  # It does not say who asks.
             self.seen[start:] = [Value("variable", node.attr, scope, node.lineno, inputs, same)]
         return found

@@ -4,7 +4,7 @@ import ast
 import re
 from functools import partial
 
-from ringfence.audit.facts import WRAP, Argument, Call, Facts, Handles, Symbol, Value, either
+from ringfence.audit.facts import SLOT, WRAP, Argument, Call, Facts, Handles, Symbol, Value, either
 from ringfence.audit.scan.scopes import Frame
 from ringfence.audit.scan.statements import Statements
 from ringfence.audit.scan.syntax import (
@@ -124,6 +124,11 @@ class Scanner(Statements):
         symbol, outer = self._define(node), self.frame
         refs = [dotted(each) for each in node.decorator_list]
         refs += [self.module.in_full(ref)[-1:] for ref in refs if len(ref) == 1]
+        refs += [
+            dotted(each.args[0])
+            for each in node.decorator_list
+            if type(each) is ast.Call and each.args and last_name(each) == "method_decorator"
+        ]
         decorators = " ".join(map(".".join, refs))
         if decorators:
             symbol.marks.update(mark for mark, form in _DECORATORS if form.search(decorators))
@@ -176,7 +181,8 @@ class Scanner(Statements):
             value = Value("parameter", name, function, function.line, (), (), name != "cls")
             value.same, value.hint = ((value, ()),), hinted(each.annotation)
             if each is args.vararg or each is args.kwarg:  # Each call gets a new container.
-                value.same, value.hint = (), ("*",)
+                value.same = ((value, (SLOT, WRAP)),) if each is args.kwarg else ()
+                value.hint = ("*",)
             elif (default or type(each.annotation) is ast.Subscript) and (
                 depends := dependency(each.annotation, default)
             ):

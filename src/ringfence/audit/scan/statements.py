@@ -22,6 +22,7 @@ from ringfence.audit.scan.syntax import (
     hinted,
     is_container,
     last_name,
+    remembers,
 )
 
 _TAKE_TOKEN = re.compile(r"_?(set|attach)(_\w+)?")
@@ -134,6 +135,8 @@ class Statements(Calls):
             if not (self.frame.failing and any(to.kind == "parameter" for to, _ in value.same)):
                 function.returns = either(function.returns, value.same)  # Not a last resort.
             self.escape(value.same)
+            if "cached" in function.marks and remembers(self.only_value(node.value), function):
+                function.marks.add("remembers")
             if any(self._is_request_context(*each) for each in value.same):
                 function.marks.add("holds-context")
 
@@ -172,6 +175,10 @@ class Statements(Calls):
         self.block(node.body + node.orelse)
 
     on_AsyncFor = on_For
+
+    def on_While(self, node: ast.While) -> None:
+        self.frame.symbol.marks.add("loops")
+        self.children(node)
 
     def on_With(self, node: ast.With | ast.AsyncWith) -> None:
         frame, outer, entered = self.frame, self.frame.lock, []

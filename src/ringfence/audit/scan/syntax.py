@@ -17,7 +17,8 @@ _REMEMBERS = re.compile(
     r"|as_chat_engine|(Langchain|Langfuse|AsyncIterator)?CallbackHandler|DataLoader|SessionLocal"
     r"|AsyncSession|cursor|OAuth[12]Session|from_client_(config|secrets_file)"
     r"|(Assistant|Conversable|UserProxy|Code|ToolCalling)Agent|GroupChat|SQLiteSession|HTML2Text"
-    r"|Python(Ast)?REPL(Tool)?"
+    r"|Python(Ast)?REPL(Tool)?|\w+Interpreter|\w+Streamer|Markdown|new_page"
+    r"|(HTML|Http|JSON|Json|PlainText)Response|make_response"  # Middleware adds cookies to these.
 )
 _MEMORIES = ("memory", "chat_history")
 _DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
@@ -86,6 +87,14 @@ def is_fixed(key: ast.expr) -> bool:
     )
 
 
+def is_a_prefix(node: ast.Subscript) -> bool:
+    """Whether it is the start of a long text. The start of a digest is shorter."""
+    match node.slice:
+        case ast.Slice(None, ast.Constant(int(length))):
+            return length >= 50 and last_name(node.value) != "hexdigest"
+    return False
+
+
 def path_of(node: ast.expr) -> Ref:
     """The steps of a name such as `a.b["c"]`, if all its keys are constants."""
     steps: Ref = ()
@@ -130,12 +139,27 @@ def global_named(node: ast.expr) -> str:
     return ""
 
 
+def remembers(node: ast.expr | None, scope: Symbol) -> bool:
+    """Whether it makes an object that is meant for one conversation, transaction or reply."""
+    if type(node) is not ast.Call:
+        return False
+    maker, options = last_name(node), {word.arg for word in node.keywords}
+    if maker == "Agent":  # Other packages' agents keep nothing between runs.
+        return "strands" in scope.module.in_full(dotted(node))
+    bound = maker == "Session" and (node.args or "bind" in options)  # A database's.
+    return bool(bound or _REMEMBERS.fullmatch(maker) or not options.isdisjoint(_MEMORIES))
+
+
 def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbol:
     """The symbol that `name = value` makes."""
     symbol = owner.add(name, "container" if is_container(value) else "value", line)
     maker = last_name(value) if isinstance(value, ast.Call) else ""
     if is_blank(value) or (maker and symbol.kind == "container" and maker != "dict"):
         symbol.marks.add("blank")
+    if isinstance(value, ast.Dict) and any(
+        is_container(e) and is_blank(e) for e in value.values[:50]
+    ):
+        symbol.marks.add("template")
     if isinstance(value, ast.Dict) and value.values and all(map(is_container, value.values[:20])):
         symbol.marks.add("nested")
     elif falls_back_on_a_container(value):
@@ -150,8 +174,7 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
         elif "maxlen" in options or value.args[1:] or re.search("Weak|Cache", maker):
             symbol.marks.add("weak" if "Weak" in maker else "bounded")
             symbol.marks.update(["expires"] if maker.startswith("T") else [])
-        bound = maker == "Session" and (value.args or "bind" in options)  # A database's.
-        if bound or _REMEMBERS.fullmatch(maker) or not options.keys().isdisjoint(_MEMORIES):
+        if remembers(value, owner):
             symbol.marks.add("remembers")
         default, factory = options.get("default"), options.get("default_factory")
         same = isinstance(factory, ast.Lambda) and isinstance(factory.body, ast.Name)

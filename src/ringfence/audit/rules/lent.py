@@ -1,0 +1,101 @@
+"""Changes to an object that was only lent, and that its owner may lend to every request."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, pairwise
+
+from ringfence.audit.facts import EACH, ITEMS, Call, Symbol, Value, Write, is_named, parameters_in
+from ringfence.audit.finding import Finding, finding
+from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.phases import Caller, is_request, sets_up
+from ringfence.audit.rules.notes import is_working
+from ringfence.audit.rules.stores import Store
+
+_A_CLIENT = re.compile(r"(\w*_)?(client|session|api|http)")
+_SENT = frozenset({"api_key", "auth", "base_url", "cookies", "headers", "params", "token"})
+# Callers make one of these and pass it to many calls.
+_REUSED = re.compile(
+    r"(\w*_)?(config|options|settings|params|kwargs|headers|deps|metadata|schema|messages|tools"
+    r"|labels|tags|attrs|defaults|filters|scopes|callbacks|history|fields|validators)"
+)
+
+
+def serves(analysis: Analysis, function: Symbol) -> bool:
+    """Whether it may run for a request, and shows no sign of being start-up code."""
+    serving = analysis.phases.serving.get(function, Caller.NONE)
+    if not serving or "property" in function.marks or sets_up(function):
+        return False
+    early = function in analysis.phases.starting and serving < Caller.REQUEST
+    return not (early or function.module.marks & {"example", "command", "test"})
+
+
+def is_public(function: Symbol) -> bool:
+    return function.short[0] != "_" or function.short == "__call__"
+
+
+def is_passed(analysis: Analysis, store: Store) -> bool:
+    """Whether a shared object is handed to the writer while a request is served."""
+    calls = [node.call for node in store.way.nodes() if node.call] if store.way else []
+    served = all(serves(analysis, each.scope) for each in calls)
+    return bool(calls) and served and store.write.root.kind == "parameter"
+
+
+def is_borrowed(analysis: Analysis, store: Store) -> bool:
+    """Whether it changes options that its object was handed, and that their owner goes on using."""
+    symbol = store.symbol
+    if len(store.ref) != 1 or store.ref[0] not in ITEMS or not _REUSED.fullmatch(symbol.short):
+        return False
+    kept = (same for use in symbol.uses[:50] if type(use) is Write for same in use.same)
+    taken = (to for to, ref in kept if isinstance(to, Value) and to.kind == "parameter" and not ref)
+    calls = (analysis.graph.passed(each) for each in taken if each.scope.short == "__init__")
+    given = (same for some in calls for _, each in islice(some, 20) for same in each.same)
+    return "instance" in symbol.marks and any(map(is_named, given))
+
+
+def changed(analysis: Analysis, placed: set[tuple[Symbol, int]]) -> Iterator[Finding]:
+    """One for each argument or result. `placed` has the writes to objects that are known."""
+    seen: set[Value] = set()
+    for use in analysis.facts.uses:
+        if type(use) is not Write or use.symbol or not use.ref or (use.scope, use.line) in placed:
+            continue
+        root = use.root
+        if not isinstance(root, Value) or root in seen or use.in_place or use.restores or use.lock:
+            continue
+        if (weight := _weight(analysis, use, root)) is not None and serves(analysis, use.scope):
+            seen.add(root)
+            name = ".".join((use.scope.name, root.name, *(s for s in use.ref if s not in ITEMS)))
+            yield finding("shared-container", "medium", name, use, [use], [], weight)
+
+
+def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
+    scope, graph = root.scope, analysis.graph
+    steps = pairwise((root.name, *use.ref))
+    if use.inputs and any(_A_CLIENT.fullmatch(a) and b in _SENT for a, b in steps):
+        if isinstance(root, Call):
+            return 3 if root.name.startswith("get") and not any(map(_makes, root.targets)) else None
+        made = (type(to) is Call for _, given in graph.passed(root) for to, _ in given.same)
+        return 3 if root.kind == "parameter" and not any(made) else None
+    if isinstance(root, Call) and root.name in ("get_config", "get_settings") and not root.targets:
+        return 1 if use.given else None
+    if root.kind != "parameter" or use.scope is not scope:
+        return None
+    if is_request(root):
+        return 3 if use.ref[0] == "__class__" and use.inputs else None
+    if root.name == "event" and scope.parent and use.ref[0] in ITEMS:
+        # A channel layer gives the one message to each consumer of a group.
+        bases = analysis.program.type_names(scope.parent)
+        return 3 if any(each.endswith("Consumer") for each in bases) else None
+    if "handler" in scope.marks:
+        return None  # Its arguments are made for each request.
+    holder = [each for each in (root.name, *use.ref[:-1]) if each not in ITEMS][-1]
+    if not _REUSED.fullmatch(holder) or (root, ()) in scope.returns or not is_working(scope):
+        return None
+    # A shallow copy, as `**options` is, has the caller's own items.
+    nested = (use.aliased or root.hint == ("*",)) and len(use.ref) > 1 and EACH not in use.ref
+    if not (nested or (is_public(scope) and (root.optional or not graph.callers.get(scope)))):
+        return None
+    return nested + root.optional + bool(parameters_in(use.inputs) - {root}) - 3
+
+
+def _makes(function: Symbol) -> bool:
+    return any(isinstance(root, Call) and root.name[:1].isupper() for root, _ in function.returns)
