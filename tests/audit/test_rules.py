@@ -74,3 +74,19 @@ def test_a_large_librarys_uncalled_function_may_only_set_it_up(tmp_path, functio
     source += "".join(f"def f{n}(): ...\n" for n in range(functions))
     found = summary(write(tmp_path, {"app.py": source}))
     assert found == [f"{severity} shared-container app.skills"]
+
+
+@pytest.mark.parametrize(("kind", "severity"), [("MailTool", "high"), ("Recorder", "medium")])
+def test_in_a_large_project_only_a_service_is_taken_to_have_many_callers(tmp_path, kind, severity):
+    source = f"""
+class {kind}:
+    async def note(self, text):
+        self.text = text
+    def last(self):
+        return self.text
+def main():
+    serve({kind}())
+"""
+    source += "".join(f"def f{n}(): ...\n" for n in range(400))
+    found = summary(write(tmp_path, {"app.py": source}))
+    assert found == [f"{severity} shared-instance app.{kind}.text"]

@@ -125,7 +125,7 @@ class Lifetimes:
             if not sites and any(not use.ref for use in cls.uses):  # It is made through a table.
                 return hosted and any(is_named_as_hosted(self._names(each)) for each in family)
             return hosted and not (sites and any(map(decorates, cls.members.values())))
-        if self.of(cls) < (Life.LIKELY if any(map(self.is_a_service, family)) else Life.LONG):
+        if self.of(cls) < (Life.LIKELY if self.serves_many(cls) else Life.LONG):
             return False
         if self.is_named_as_brief(cls):  # Only start-up's own work outweighs the name.
             scopes = [call.scope for call, _ in sites if call.scope.short not in CONSTRUCTORS]
@@ -145,9 +145,9 @@ class Lifetimes:
         """Whether it, or a class that uses it as a mixin, is named as one request's own."""
         family = self._family_of(cls) if cls.short.endswith("Mixin") else (cls,)
         names = [name for each in family for name in self._names(each) if name != "Protocol"]
-        return any(map(PER_REQUEST.search, names)) and not (
-            self._hosted(cls) or SURELY_ONCE.search(cls.short)
-        )
+        # A form copies its fields and their widgets.
+        brief = any(PER_REQUEST.search(n) or n.endswith(("Field", "Widget")) for n in names)
+        return brief and not (self._hosted(cls) or SURELY_ONCE.search(cls.short))
 
     def _family_of(self, cls: Symbol) -> tuple[Symbol, ...]:
         return (cls, *self._graph.subclasses.get(cls, [])[:50])
@@ -155,6 +155,11 @@ class Lifetimes:
     def is_a_service(self, cls: Symbol) -> bool:
         """Whether its name or its methods show that it is meant to serve many callers."""
         return any(map(SURELY_ONCE.search, self._names(cls))) or self._hosted(cls) or serves(cls)
+
+    def serves_many(self, cls: Symbol) -> bool:
+        """Whether it, or a class that extends it, is a service or has one instance."""
+        family = self._family_of(cls)
+        return any("one-instance" in each.marks or self.is_a_service(each) for each in family)
 
     def is_also_brief(self, cls: Symbol) -> bool:
         """Whether the project is seen to make one, or one of a subclass, for a single use."""

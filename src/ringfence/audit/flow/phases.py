@@ -25,7 +25,7 @@ _REQUEST_TYPE = re.compile(
     r"|(Run|Tool|Request|Invocation)Context(Wrapper)?|ToolRuntime"
 )
 _WHO = r"user(name)?|tenant|customer|owner|principal|(session|chat|conversation|account)_?(id|key)"
-PERSON = re.compile(rf"(?i)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
+PERSON = re.compile(rf"(?i)(?!(\w+_)?per_)(\w+_)?({_WHO})(_(id|name|info|email|context))?")
 IDENTITY = re.compile(
     rf"{PERSON.pattern}|(?!(allow|use|with|[be]os|pad|next|page|cancel\w*)_)"
     r"(\w+_)?(token|credentials?|authorization|api_key|org(anization)?_id)"

@@ -31,10 +31,9 @@ _CONTENT = re.compile(
 # Whoever passes such a key may have put the caller in it, or have made it for one caller.
 _WHOLE_KEY = re.compile(r"\w*cache_key|state|nonce")
 # Frameworks give such names to proxies for the current request's own objects.
-_PROXY = re.compile(r"g|local|request|response|session|storage")
+_PROXY = re.compile(r"g|request|response|session|storage|(?i:\w*locals?)")
 _ONE_CALLS = re.compile(r"\.(ctx|context)\.\w+$")
 _A_TABLE = re.compile(r"(?i)(config|settings|context|state|env)$")
-_SMALL = 300  # With more functions than this, many that nothing calls only set a library up.
 
 
 def is_proven(analysis: Analysis, leak: Leak, state: State) -> bool:
@@ -95,6 +94,8 @@ def _may_be_a_proxy(analysis: Analysis, store: Store) -> bool:
     symbol, last = store.symbol, _last_name(store)
     maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
     known = symbol.kind == "container" or maker[:1].isupper() or analysis.graph.class_in(symbol)
+    if maker == "cast" and store.ref:  # It is only made to look like what it stands for.
+        return True
     names = [*(() if known else (symbol.short,)), *store.ref][:-1]
     of_http = last == "auth" or SETTINGS.search(last)  # A client's session is no proxy.
     return any(_PROXY.fullmatch(name) and not (of_http and name == "session") for name in names)
@@ -136,6 +137,11 @@ def _is_a_requests(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> 
     return way.distance <= 2 and (named or _is_a_callers(analysis, leak, way))
 
 
+def _is_large(analysis: Analysis) -> bool:
+    """In a large project, many a function that nothing is seen to call serves no request."""
+    return len(analysis.facts.functions) > 300
+
+
 def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
     """Whether an argument that no request is seen to give is one call's, and is no setting."""
     write, symbol, phases = leak.store.write, leak.store.symbol, analysis.phases
@@ -150,7 +156,7 @@ def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
     if scope.short.startswith("set_") and not (content or read_back or is_working(scope)):
         return False
     unseen = way.caller == Caller.UNSEEN
-    library = len(analysis.facts.functions) > _SMALL and (owner or not content)
+    library = _is_large(analysis) and (owner or not content)
     if not (phases.has_requests or (unseen and library)):
         return not (pooled and sets_up(scope))
     # The project shows its requests, or is a library, so an argument proves little.
@@ -181,13 +187,17 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
     if "instance" not in symbol.marks:
         source = way.nodes[0]
         return store.life == Life.LONG or (isinstance(source, Value) and is_request(source))
+    waits = analysis.readers.after(store.write, leak.readers, passers(way))[1]
+    if way.caller < Caller.REQUEST and _is_large(analysis) and not lifetimes.serves_many(owner):
+        # Both halves would be guesses, so only the caller's own wait for its value counts.
+        return waits and way.distance <= 1 and not lifetimes.is_also_brief(owner)
     if store.life == Life.LONG and lifetimes.is_built_early(owner):
         return True
     if lifetimes.is_named_as_brief(owner):
         return False
     routed = way.caller == Caller.REQUEST and way.origin.scope.parent is not owner
-    waits = analysis.readers.after(store.write, leak.readers, passers(way))[1]
-    if store.life == Life.LONG and routed and way.distance <= 1:
+    made = any(each.short in CONSTRUCTORS for each in passers(way))
+    if store.life == Life.LONG and routed and way.distance <= 1 and not made:
         return True  # The request calls this very method on an instance that lasts.
     if store.life == Life.LONG or not (
         lifetimes.is_a_service(owner) or lifetimes.is_for_users(symbol)
