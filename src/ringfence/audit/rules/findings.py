@@ -22,6 +22,8 @@ from ringfence.audit.rules.stores import Leak, Store, stores
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
 _OF_A_LEAK = ("global-rebound", "shared-container", "unlocked-cache")
 _ASIDE = frozenset({"example", "vendored"})
+_OF_A_SET = ("add", "discard", "remove", "clear")
+_TEARS_DOWN = re.compile(r"_?a?(stop|close|shutdown|cleanup|disconnect)")
 _Key = tuple[Symbol, str]
 
 
@@ -153,6 +155,7 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
     weight = best.weight - 6 * bool(store.write.scope.module.marks & _ASIDE)
+    weight -= 4 * bool(not best.way and _TEARS_DOWN.fullmatch(store.write.scope.short))
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
     return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")
 
@@ -189,6 +192,8 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     takers = {use.scope for use in state.drops if use.method == "pop"}
     collected = bool(caller and takers - {use.scope for use in shape.causes if use.op == "grow"})
     weight = serving + caller + 4 * collected - 2 - 6 * bool(symbol.module.marks & _ASIDE)
+    if severity == "medium" and all(use.method in _OF_A_SET for use in state.writes):
+        weight -= 3  # A set, as of running tasks, gives nobody a value.
     return finding(
         shape.rule, severity, symbol.name, symbol, state.writes, state.reads, weight=weight
     )

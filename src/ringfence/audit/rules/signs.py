@@ -33,6 +33,7 @@ class Signs:
     def weight(self) -> int:
         more = 2 * self.caller + self.personal + 2 * self.waits + self.handed + self.read
         more += 2 * (self.staged and self.life < Life.LONG)
+        more -= 2 * (self.setting and self.caller == Caller.UNSEEN and not self.working)
         return more - 3 * self.pooled - (Life.LONG - self.life) - (self.distance > NEAR)
 
     def of_a_global(self) -> str:
