@@ -155,8 +155,9 @@ def memoized(analysis: Analysis, functions: list[Symbol]) -> Iterator[Finding]:
         way, name = analysis.origins.of(function.results), function.name
         if way and way.is_ambient and "test" not in function.module.marks:
             callers = analysis.graph.callers.get(function, [])
+            severity = "high" if "by-arguments" in function.marks else "medium"
             made = finding(
-                "incomplete-key", "high", name, function, [way.origin], callers, weight=8
+                "incomplete-key", severity, name, function, [way.origin], callers, weight=8
             )
             kept = Step("kept", f"kept in the cache of {name}", place(function))
             read = [

@@ -11,6 +11,7 @@ from ringfence.audit.flow.phases import Caller, is_request, sets_up
 from ringfence.audit.rules.notes import is_working
 from ringfence.audit.rules.stores import Store
 
+MOST = 4  # The weight of a finding that rests on form alone stays under that of a path.
 _A_CLIENT = re.compile(r"(\w*_)?(client|session|api|http)")
 _SENT = frozenset({"api_key", "auth", "base_url", "cookies", "headers", "params", "token"})
 # Callers make one of these and pass it to many calls.
@@ -72,11 +73,13 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
     steps = pairwise((root.name, *use.ref))
     if use.inputs and any(_A_CLIENT.fullmatch(a) and b in _SENT for a, b in steps):
         if isinstance(root, Call):
-            return 3 if root.name.startswith("get") and not any(map(_makes, root.targets)) else None
+            return (
+                MOST if root.name.startswith("get") and not any(map(_makes, root.targets)) else None
+            )
         made = (type(to) is Call for _, given in graph.passed(root) for to, _ in given.same)
-        return 3 if root.kind == "parameter" and not any(made) else None
+        return MOST if root.kind == "parameter" and not any(made) else None
     if isinstance(root, Call) and root.name in ("get_config", "get_settings") and not root.targets:
-        return 1 if use.given else None
+        return 3 if use.given else None
     if root.kind != "parameter" or use.scope is not scope:
         return None
     if is_request(root):
@@ -94,7 +97,7 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
     nested = (use.aliased or root.hint == ("*",)) and len(use.ref) > 1 and EACH not in use.ref
     if not (nested or (is_public(scope) and (root.optional or not graph.callers.get(scope)))):
         return None
-    return nested + root.optional + bool(parameters_in(use.inputs) - {root}) - 3
+    return 2 * (nested + root.optional + bool(parameters_in(use.inputs) - {root})) - 3
 
 
 def _makes(function: Symbol) -> bool:

@@ -1,6 +1,6 @@
 """Writes that have the form of a leak, where nothing shows that two requests meet there.
 
-A library leaves that to its users. These are medium, and rank after what has more evidence.
+A library leaves that to its users. These are medium, and rank by how many signs they have.
 """
 
 import re
@@ -39,7 +39,7 @@ def beside(
         state = state_of(symbol)
         if found := _judge(analysis, store, state):
             known.add(symbol)
-            rule, weight = found
+            rule, weight = found[0], min(found[1], lent.MOST)
             readers = analysis.readers.of(symbol, store.ref)
             writes = [write, *state.writes]
             yield finding(rule, "medium", symbol.name, symbol, writes, readers, weight)
@@ -49,13 +49,17 @@ def beside(
 def _judge(analysis: Analysis, store: Store, state: State) -> tuple[str, int] | None:
     symbol, write = store.symbol, store.write
     if _is_toggled(analysis, store):
-        return "swap-and-restore", 2
+        return "swap-and-restore", lent.MOST
     if not lent.serves(analysis, write.scope):
         return None
+    if write.method == "put" and KEY not in store.ref:  # Each stream takes anyone's items.
+        takes = (use for use in state.reads if use.ref[-1:] in (("get",), ("get_nowait",)))
+        streams = (use.scope for use in takes if "yields" in use.scope.marks)
+        return ("shared-instance", 2) if any(each.parameters[1:] for each in streams) else None
     if state.is_safe and not (state.is_a_logger and store.ref[:1] == ("extra",)):
-        return ("thread-local-in-task", 0) if threads.is_suspect(analysis, store, state) else None
+        return ("thread-local-in-task", 2) if threads.is_suspect(analysis, store, state) else None
     if store.ref == (KEY,) and write.scope.results and is_lossy(write) and state.is_lazy(write):
-        return "incomplete-key", store.life
+        return "incomplete-key", 2 * store.life
     sums = write.op in ("shrink", "count") or write.method == "add"
     if (weight := (_adds_up if sums else _differs)(analysis, store, state)) is None:
         return None
@@ -94,7 +98,7 @@ def _differs(analysis: Analysis, store: Store, state: State) -> int | None:
     given = list(filter(is_data, parameters_in([*write.inputs, *write.conditions])))
     personal = any(map(says_who, given))
     if scope.short in CONSTRUCTORS or "foreign" in symbol.marks:
-        return -1 if personal else None
+        return 2 if personal else None
     hook = _is_a_listener(analysis, scope) or analysis.lifetimes.is_a_callback(scope)
     readers = _readers(analysis, store, state)
     later = analysis.readers.after(write, readers, [])[0]
@@ -124,7 +128,7 @@ def _differs(analysis: Analysis, store: Store, state: State) -> int | None:
     if not read or not (varies or public or store.life > Life.UNKNOWN):
         return None
     signs = varies, personal, merged, block, lent_to_it, "async" in scope.marks, not pooled
-    return store.life + sum(signs) - 5
+    return 2 * (store.life + sum(signs) - 3)
 
 
 def _adds_up(analysis: Analysis, store: Store, state: State) -> int | None:
@@ -133,15 +137,12 @@ def _adds_up(analysis: Analysis, store: Store, state: State) -> int | None:
     if "instance" not in symbol.marks or state.is_locked(write) or store.ref[1:]:
         return None
     if takes_an_option(write) or (write.given and not store.ref and _A_TEXT.search(symbol.short)):
-        return store.life - 3 if is_working(scope) else None
+        return 2 * store.life - 2 if is_working(scope) else None
     # A hook that tests its own tally holds each run to what all the others did.
     tested = any(use.scope is scope and use.op != "read" for use in state.reads)
     hook = analysis.lifetimes.is_a_callback(scope) and "clock" not in scope.marks
-    return (
-        0
-        if hook and tested and not state.drops and KEY not in store.ref[: not write.method]
-        else None
-    )
+    keyed = KEY in store.ref and not write.method
+    return 3 if hook and tested and not (state.drops or keyed) else None
 
 
 def _is_keyed(store: Store, merged: bool) -> bool:

@@ -37,6 +37,8 @@ _DECORATORS = (
         re.compile(r"\b(on_event|on_startup|before_serving|click\.\w+|(app|cli)\.command)\b"),
     ),
     ("cached", re.compile(r"\b(a?lru_cache|cache|cached|cache_resource|memoize)\b")),
+    # The key of these is known to be the arguments alone.
+    ("by-arguments", re.compile(r"lru_cache|cache_resource|_property|(^| |tools\.)cache( |$)")),
     ("page-cached", re.compile(r"\bcache_(page|response)\b")),
     ("login", re.compile(r"\b(login|permission)_required\b")),
     ("varies", re.compile(r"\bvary_on_")),
