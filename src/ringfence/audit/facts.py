@@ -98,6 +98,7 @@ class Call(Value):
     lock: int = 0
     # "awaited" ends before the caller goes on, and "spawned" runs beside it.
     manner: Literal["plain", "awaited", "spawned", "injected"] = "plain"
+    sometimes: bool = False  # As for a write.
     escapes: bool = False  # The result is returned, stored or handed on.
     targets: Sequence[Symbol] = ()  # The functions that it may run.
     made: Symbol | None = None  # The class that it makes an instance of.
@@ -137,6 +138,7 @@ class Write(Use):
     same: Handles = ()
     given: bool = False  # The value or its key came in through a parameter, or was awaited.
     awaited: bool = False
+    sometimes: bool = False  # It is under an `if`, or handles an error.
     builds_table: bool = False  # The value is a new container.
     restores: bool = False  # The value was read from the same place earlier.
     yields: int = 0

@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from ringfence.audit.facts import EACH, ITEMS, Call, Symbol, Value, Write, is_named, parameters_in
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.phases import Caller, is_request, sets_up
 from ringfence.audit.rules.notes import is_working
 from ringfence.audit.rules.stores import Store
@@ -88,10 +89,13 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
         # A channel layer gives the one message to each consumer of a group.
         bases = analysis.program.type_names(scope.parent)
         return 3 if any(each.endswith("Consumer") for each in bases) else None
-    if "handler" in scope.marks:
-        return None  # Its arguments are made for each request.
+    if "handler" in scope.marks or PER_REQUEST.search(root.name.title()):
+        return None  # It is made for each request.
     holder = [each for each in (root.name, *use.ref[:-1]) if each not in ITEMS][-1]
-    if not _REUSED.fullmatch(holder) or (root, ()) in scope.returns or not is_working(scope):
+    service = is_built_once(root) and not use.method and parameters_in(use.inputs) - {root}
+    if not (service or _REUSED.fullmatch(holder)):
+        return None
+    if (root, ()) in scope.returns or not is_working(scope):
         return None
     # A shallow copy, as `**options` is, has the caller's own items.
     nested = (use.aliased or root.hint == ("*",)) and len(use.ref) > 1 and EACH not in use.ref

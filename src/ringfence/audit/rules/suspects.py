@@ -79,7 +79,7 @@ def _may_last(analysis: Analysis, store: Store) -> bool:
     offered = BUILT_ONCE.search(owner.short) and is_exported(owner)
     if offered or lent.is_borrowed(analysis, store):
         return True
-    if _is_a_listener(analysis, scope) and not lifetimes.is_named_as_brief(owner):
+    if _is_a_listener(analysis, scope) and not (owner.refs and lifetimes.is_named_as_brief(owner)):
         return store.life > Life.SHORT or analysis.phases.serving.get(scope) == Caller.UNSEEN
     if store.life == Life.SHORT or "one-context" in scope.marks:
         return store.life > Life.SHORT
@@ -103,6 +103,8 @@ def _differs(analysis: Analysis, store: Store, state: State) -> int | None:
     readers = _readers(analysis, store, state)
     later = analysis.readers.after(write, readers, [])[0]
     block, public = "one-context" in scope.marks, lent.is_public(scope)
+    if readers and write.op in ("rebind", "reset") and _is_a_first_step(analysis, store, state):
+        return 2 * store.life - 1
     handed = public and write.op != "reset" and any(use.scope is not scope for use in later)
     handed |= scope.short == "__call__"
     if not (hook or handed or lent_to_it or is_working(scope) or state.is_a_logger):
@@ -115,6 +117,8 @@ def _differs(analysis: Analysis, store: Store, state: State) -> int | None:
         return None
     flag = write.op == "reset" and not write.builds_table and public
     # What is filled on first use is mostly the same for everyone, and so are members that leave.
+    if {"clock", "compares"} <= scope.marks and not (personal or merged):
+        return None  # It is refreshed when it is old.
     if state.is_lazy(write) or write.method == "setdefault":
         adds = pooled and store.life > Life.UNKNOWN
         if not (personal or block or flag or (merged and (adds or not write.method))):
@@ -152,16 +156,34 @@ def _is_keyed(store: Store, merged: bool) -> bool:
     if store.ref[-1:] == (KEY,) and store.write.method not in POOLING:
         return True
     fills = (use for use in store.symbol.uses[:50] if use.op == "grow" and not use.aliased)
-    known = merged and (store.of_class or store.symbol.kind == "container")
+    holds_entries = store.symbol.kind == "container" and "blank" not in store.symbol.marks
+    known = merged and (store.of_class or holds_entries)
     return KEY in store.ref[:-1] and (not known or any(use.ref[-1:] == (KEY,) for use in fills))
+
+
+def _is_a_first_step(analysis: Analysis, store: Store, state: State) -> bool:
+    """Whether a helper always wipes or fills it, for a public method that then does its work."""
+    write, scope = store.write, store.write.scope
+    if store.ref or write.sometimes or state.is_lazy(write) or is_working(scope):
+        return False
+    if not (write.builds_table or parameters_in(write.inputs)):
+        return False
+    calls = (each for each in analysis.graph.callers.get(scope, [])[:20] if not each.sometimes)
+    doers = (each.scope for each in calls if each.scope.parent is scope.parent and not each.lock)
+    return "instance" in store.symbol.marks and any(
+        lent.is_public(each) and is_working(each) and any(map(is_data, each.parameters))
+        for each in doers
+    )
 
 
 def _starts_afresh(store: Store, used: bool) -> bool:
     """Whether each call puts a new object there, or the time, and goes on to use it."""
     write, scope = store.write, store.write.scope
-    new = write.builds_table or any(type(to) is Call and to.made for to, _ in write.same)
+    new = write.builds_table or any(type(to) is Call and not ref for to, ref in write.same)
     new = new or ("clock" in scope.marks and "instance" in store.symbol.marks)
-    return new and used and not store.ref and any(map(is_data, scope.parameters))
+    return (
+        new and used and not (store.ref or write.sometimes) and any(map(is_data, scope.parameters))
+    )
 
 
 def _readers(analysis: Analysis, store: Store, state: State) -> list[Use]:
@@ -177,7 +199,10 @@ def _readers(analysis: Analysis, store: Store, state: State) -> list[Use]:
 
 def _is_a_listener(analysis: Analysis, method: Symbol) -> bool:
     """Whether its object registers it with a library, which calls it for everyone."""
-    early = (use.scope.short in CONSTRUCTORS or sets_up(use.scope) for use in method.uses[:20])
+    early = (
+        use.scope.short in (*CONSTRUCTORS, "start") or sets_up(use.scope)
+        for use in method.uses[:20]
+    )
     return any(early) and not analysis.graph.callers.get(method)
 
 

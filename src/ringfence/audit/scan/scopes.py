@@ -35,6 +35,7 @@ class Frame:
     yields: int = 0
     last_yield: int = 0  # Its line.
     lock: int = 0
+    branches: int = 0  # How many `if` statements are open.
     failing: int = 0  # How many `except` blocks are open.
 
 

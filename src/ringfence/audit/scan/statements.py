@@ -146,6 +146,7 @@ class Statements(Calls):
         test = self.evaluate(node.test, "read" if isinstance(node.body[-1], ast.Raise) else "test")
         before, outer = frame.awaits, frame.conditions
         frame.conditions = (*outer[-4:], test) if test.given else outer
+        frame.branches += 1
         self.block(node.body)
         if isinstance(node.body[-1], ast.Return | ast.Raise):  # What follows did not wait.
             frame.awaits = before
@@ -157,7 +158,7 @@ class Statements(Calls):
                 call.scope = script if call.scope is frame.symbol else call.scope
         if node.orelse:
             self.block(node.orelse)
-        frame.conditions = outer
+        frame.conditions, frame.branches = outer, frame.branches - 1
 
     def on_Try(self, node: ast.Try | ast.TryStar) -> None:
         on_miss = any(last_name(each.type) in _MISSES for each in node.handlers)
