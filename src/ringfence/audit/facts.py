@@ -66,7 +66,10 @@ class Symbol:
 
     @property
     def module(self) -> Symbol:
-        return self if self.kind == "module" or self.parent is None else self.parent.module
+        at = self
+        while at.kind != "module" and at.parent:
+            at = at.parent
+        return at
 
     def in_full(self, ref: Ref) -> Ref:
         """A dotted name of this module, with the import that it starts with spelt out."""

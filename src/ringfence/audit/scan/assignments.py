@@ -42,7 +42,7 @@ class Assignments(Expressions):
     def store(self, target: ast.expr, op: Op, value: Value, node: ast.expr | None = None) -> None:
         """Note that `target` is given `value`, which `node` computed."""
         frame, start, given = self.frame, len(self.seen), self.given
-        if isinstance(target, ast.Tuple | ast.List | ast.Starred):
+        if type(target) is not ast.Name and isinstance(target, ast.Tuple | ast.List | ast.Starred):
             parts = [target.value] if isinstance(target, ast.Starred) else target.elts
             for part in parts:  # In `for key, item in table.items()`, the item comes last.
                 same = value.same if part is parts[-1] and value.name == EACH else ()

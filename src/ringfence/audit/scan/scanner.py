@@ -189,7 +189,7 @@ class Scanner(Statements):
                 depends := dependency(each.annotation, default)
             ):
                 self._inject(value, depends)
-            elif (
+            elif default and (
                 is_container(default)
                 or is_a_new_id(default)
                 or (isinstance(default, ast.Call) and not _DESCRIBES.fullmatch(last_name(default)))
@@ -198,7 +198,7 @@ class Scanner(Statements):
                 kept.marks.add("default")
                 value.same = ((kept, ()), *value.same)
                 value.hint = value.hint or (kept.refs[0] if kept.refs else ())
-            elif isinstance(default, ast.Name | ast.Attribute):
+            elif default and isinstance(default, ast.Name | ast.Attribute):
                 value.same = either(value.same, self.locate(default))
             if isinstance(default, ast.Call) and self.module.in_full(dotted(default))[1:2] == (
                 "typer",
@@ -220,8 +220,9 @@ class Scanner(Statements):
 
     def on_Assign(self, node: ast.Assign) -> None:
         """`Db = Annotated[Session, Depends(get_db)]` is read as a function that gives a session."""
-        owner, name = self.frame.symbol, last_name(node.targets[0])
+        owner = self.frame.symbol
         if owner.kind == "module" and (depends := dependency(node.value)):
+            name = last_name(node.targets[0])
             symbol = owner.members[name] = owner.add(name, "function", node.lineno)
             self._inject(result := Value("parameter", name, symbol, node.lineno), depends)
             symbol.returns, symbol.hint = result.same, hinted(node.value)

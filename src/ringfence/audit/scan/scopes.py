@@ -85,6 +85,8 @@ class Scopes:
         """Read statements that may not run, so that a variable may keep its earlier value."""
         frame, start = self.frame, len(self.frame.replaced)
         self.walk(body, reading)
+        if len(frame.replaced) == start:
+            return
         leaves = body and isinstance(body[-1], ast.Return | ast.Raise | ast.Continue)
         for old in {each.name: each for each in reversed(frame.replaced[start:])}.values():
             if (new := frame.names.get(old.name)) and not leaves:

@@ -26,26 +26,30 @@ _DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetCom
 
 def dotted(node: ast.AST | None) -> Ref:
     """The parts of a name such as `a.b.c`, less any call or type arguments at its end."""
-    if isinstance(node, ast.Call):
+    if type(node) is ast.Call:
         node = node.func
-    if isinstance(node, ast.Subscript):
+    if type(node) is ast.Subscript:
         node = node.value
     parts: Ref = ()
-    while isinstance(node, ast.Attribute):
+    while type(node) is ast.Attribute:
         parts = (node.attr, *parts)
         node = node.value
-    return (node.id, *parts) if isinstance(node, ast.Name) else parts and ("?", *parts)
+    return (node.id, *parts) if type(node) is ast.Name else parts and ("?", *parts)
 
 
 def last_name(node: ast.AST | None) -> str:
-    return "".join(dotted(node)[-1:])
+    if type(node) is ast.Call:
+        node = node.func
+    if type(node) is ast.Subscript:
+        node = node.value
+    return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""
 
 
 def hinted(node: ast.expr | None) -> Ref:
     """The class that an annotation names, inside any quotes, `Optional` or `| None`."""
+    if node is None or type(node) is ast.Name:
+        return dotted(node)
     match node:
-        case None:
-            return ()
         case ast.Constant(str(text)):
             return tuple(re.split(r"[\s|\[]", text)[0].split("."))
         case ast.BinOp(left):
@@ -82,9 +86,8 @@ def is_blank(node: ast.expr | None) -> bool:
 
 def is_fixed(key: ast.expr) -> bool:
     """Whether a key is a constant, by its form or its capitals."""
-    return isinstance(key, ast.Constant) or (
-        isinstance(key, ast.Name | ast.Attribute) and last_name(key).isupper()
-    )
+    kind = type(key)
+    return kind is ast.Constant or (kind in (ast.Name, ast.Attribute) and last_name(key).isupper())
 
 
 def is_a_prefix(node: ast.Subscript) -> bool:
@@ -198,9 +201,7 @@ def parameters(args: ast.arguments) -> Iterator[tuple[ast.arg, ast.expr | None]]
 
 def dependency(annotation: ast.expr | None, default: ast.expr | None = None) -> ast.Call | None:
     """The `Depends(...)` that fills a parameter, as its default or in its annotation."""
-    found = [default]
-    match annotation:
-        case ast.Subscript(_, ast.Tuple(parts)):
-            found += parts
-    calls = (each for each in found if isinstance(each, ast.Call))
-    return next((each for each in calls if last_name(each) in ("Depends", "Security")), None)
+    for each in (default, *getattr(getattr(annotation, "slice", None), "elts", ())):
+        if type(each) is ast.Call and last_name(each) in ("Depends", "Security"):
+            return each
+    return None
