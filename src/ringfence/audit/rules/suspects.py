@@ -83,7 +83,10 @@ def _may_last(analysis: Analysis, store: Store) -> bool:
         return store.life > Life.SHORT or analysis.phases.serving.get(scope) == Caller.UNSEEN
     if store.life == Life.SHORT or "one-context" in scope.marks:
         return store.life > Life.SHORT
-    lasts = store.life > Life.UNKNOWN or lifetimes.is_for_users(symbol) or is_exported(owner)
+    # A class that the project lists in a table is made by the project, in a way that is not seen.
+    unused = all("test" in use.scope.module.marks for use in owner.uses[:20])
+    left = (unused and lifetimes.is_for_users(symbol)) or is_exported(owner)
+    lasts = store.life > Life.UNKNOWN or left
     return lasts and not lifetimes.is_also_brief(owner)
 
 

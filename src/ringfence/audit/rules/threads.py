@@ -61,11 +61,12 @@ def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | Non
 
 
 def is_suspect(analysis: Analysis, store: Store, state: State) -> bool:
-    """Whether a thread keeps an argument, of no known origin, in a project that has coroutines."""
-    write, way = store.write, analysis.origins.of(store.write.inputs)
-    if (way and way.distance <= NEAR) or not parameters_in(write.inputs) or state.is_lazy(write):
+    """Whether a thread keeps an argument, and may not clear it, in a project that has coroutines."""
+    write = store.write
+    if not (analysis.has_coroutines and _is_local(analysis, store)) or state.is_lazy(write):
         return False
-    return _is_local(analysis, store) and analysis.has_coroutines
+    tidy = any("finally" in each.marks for each in _clearers(analysis, store, state))
+    return bool(parameters_in(write.inputs)) and not tidy
 
 
 def _is_local(analysis: Analysis, store: Store) -> bool:
