@@ -55,6 +55,7 @@ class Symbol:
     parameters: Sequence[Value] = ()
     results: Sequence[Value] = ()  # What a function's result is computed from.
     returns: Handles = ()  # The objects that its result may be.
+    positions: Sequence[Handles] = ()  # The same, for each part of a tuple that it returns.
 
     def add(self, name: str, kind: Kind, line: int = 0) -> Symbol:
         """A new symbol under this one, not yet listed in it."""

@@ -17,6 +17,7 @@ from ringfence.audit.facts import (
     Use,
     Value,
     Write,
+    is_named,
     parameters_in,
 )
 from ringfence.audit.flow import declared
@@ -142,7 +143,7 @@ class Aliases:
             whole = [] if KEY in ref else [Node(root)]
             if ref[0] in ITEMS:
                 return None, [*whole, Node(root, (), True)]
-            made = whole and isinstance(root, Call) and root.made
+            made = whole and isinstance(root, Call) and (root.made or ref[0].isdigit())
             return None, [Node(root, (), True, field=ref[0])] if made else whole
         if isinstance(root, Call):
             return self._result(root, inside)
@@ -161,7 +162,10 @@ class Aliases:
         return None, [Node(*same, inside, each) for each, given in surely for same in given.same]
 
     def _given_to(self, call: Call, name: str) -> Iterator[Node]:
-        """What a new object keeps under a name, of the arguments of this call."""
+        """What a call's result holds: an argument under a name, or a tuple's part."""
+        for target in call.targets if name.isdigit() and self._graph.is_sure(call) else ():
+            held = (same for each in target.positions[int(name) :][:1] for same in each)
+            yield from (Node(*same) for same in held if is_named(same))
         field = self._graph.program.attribute(call.made, name) if call.made else None
         writes = [
             u for u in (field.uses[:50] if field else ()) if isinstance(u, Write) and not u.ref

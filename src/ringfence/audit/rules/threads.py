@@ -61,7 +61,7 @@ def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | Non
 
 
 def is_suspect(analysis: Analysis, store: Store, state: State) -> bool:
-    """Whether a thread keeps an argument, and may not clear it, in a project that has coroutines."""
+    """Whether a thread keeps an argument, and may not clear it, where there are coroutines."""
     write = store.write
     if not (analysis.has_coroutines and _is_local(analysis, store)) or state.is_lazy(write):
         return False

@@ -44,10 +44,12 @@ class Assignments(Expressions):
         frame, start, given = self.frame, len(self.seen), self.given
         if type(target) is not ast.Name and isinstance(target, ast.Tuple | ast.List | ast.Starred):
             parts = [target.value] if isinstance(target, ast.Starred) else target.elts
-            for part in parts:  # In `for key, item in table.items()`, the item comes last.
+            for at, part in enumerate(parts):  # In `for key, item in ...`, the item comes last.
                 same = value.same if part is parts[-1] and value.name == EACH else ()
                 if type(node) is ast.Subscript:  # Each part of a table's row is in the table.
                     same = step(value.same, SLOT)
+                elif type(node) in (ast.Call, ast.Await):
+                    same = tuple((to, (str(at),)) for to, ref in value.same if not ref)
                 each = Value("variable", "", value.scope, value.line, value.inputs, same)
                 each.given = value.given
                 self.store(part, op, each)

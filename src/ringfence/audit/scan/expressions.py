@@ -174,9 +174,9 @@ class Expressions(Scopes):
 
     def on_List(self, node: ast.List | ast.Tuple | ast.Set) -> Handles:
         found: Handles = ()
-        for each in node.elts:
-            if held := self.visit(each):
-                found = either(found, held)
+        self.elements = list(map(self.visit, node.elts))
+        for held in filter(None, self.elements):
+            found = either(found, held)
         return step(found, WRAP)
 
     on_Tuple = on_Set = on_List

@@ -56,6 +56,7 @@ class Scopes:
         self.reading: Op = "read"
         self.aliased = False  # Whether the last name that was read is a local variable.
         self.entries: dict[Ref, Handles] = {}  # Those of the last dict display, by constant key.
+        self.elements: list[Handles] = []  # Those of the last list, tuple or set.
         self.locks: set[str] = set()  # Names that were given a lock, whatever they are called.
 
     def visit(self, node: ast.AST) -> Handles:

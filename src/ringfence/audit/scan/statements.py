@@ -135,6 +135,8 @@ class Statements(Calls):
             if not (self.frame.failing and any(to.kind == "parameter" for to, _ in value.same)):
                 function.returns = either(function.returns, value.same)  # Not a last resort.
             self.escape(value.same)
+            if type(node.value) is ast.Tuple and not any(function.positions):
+                function.positions = self.elements
             if "cached" in function.marks and remembers(self.only_value(node.value), function):
                 function.marks.add("remembers")
             if any(self._is_request_context(*each) for each in value.same):
