@@ -4,6 +4,7 @@ A library leaves that to its users. These are medium, and rank by how many signs
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
@@ -32,10 +33,12 @@ def beside(
 ) -> Iterator[Finding]:
     """Those that are not among the leaks already."""
     known = {each.store.symbol for some in leaks for each in some if each.severity != "low"}
+    tried: Counter[Symbol] = Counter()  # Each try reads all of a variable's uses.
     for store in stores:
         symbol, write = store.symbol, store.write
-        if symbol in known or not _may_last(analysis, store):
+        if symbol in known or tried[symbol] > 30 or not _may_last(analysis, store):
             continue
+        tried[symbol] += 1
         state = state_of(symbol)
         if found := _judge(analysis, store, state):
             known.add(symbol)
