@@ -7,6 +7,7 @@ import threading
 import django
 import flask
 import httpx
+import redis
 import requests
 import sqlalchemy as sa
 from django.conf import settings
@@ -43,6 +44,7 @@ server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 client, session = httpx.Client(trust_env=False), requests.Session()
 session.trust_env = False
+store, rows = redis.Redis(), []  # It never connects.
 database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "django.db"}
 settings.configure(DEBUG=True, DATABASES={"default": database})
 django.setup()
@@ -59,15 +61,20 @@ def correct(ctx):
             db.add(Note(owner=ctx.owner, document=ctx.document))
             db.commit()
             note = db.scalars(sa.select(Note).where(Note.owner == ctx.owner)).one()
+            row = db.execute(sa.select(Note.owner == ctx.owner)).first()
         with connection.cursor() as cursor:
             cursor.execute("SELECT %s", [ctx.owner])
     url = f"http://127.0.0.1:{server.server_port}/{ctx.document}"
-    return note, client.get(url), session.get(url), site.test_client().get(f"/{ctx.owner}").text
+    page = site.test_client().get(f"/{ctx.owner}").text
+    return note, row, client.get(url), session.get(url), page
 
 
 def leaky(ctx):
     client.headers["x-user"] = session.cookies["user"] = ctx.owner
     site.config["USER"] = settings.USER = ctx.owner
+    store.connection_pool.connection_kwargs["username"] = ctx.owner
+    with engine.connect() as db:
+        rows.extend(db.execute(sa.select(Note.owner, sa.literal(ctx.owner))))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,18 @@ _KEEPERS = (
 
 
 def keeps_records(cls: type) -> bool:
-    return f"{module_of(cls)}.{of_class(cls, '__name__')}".startswith(_KEEPERS)
+    name = _name(cls)
+    # A Redis pool holds the client's settings, such as its user and database.
+    return name.startswith(_KEEPERS) and not (name.startswith("redis.") and name.endswith("Pool"))
+
+
+def is_row(cls: type) -> bool:
+    """Beside its values, a row has the columns of the statement's first use."""
+    return _name(cls) == "sqlalchemy.engine.row.Row"
+
+
+def _name(cls: type) -> str:
+    return f"{module_of(cls)}.{of_class(cls, '__name__')}"
 
 
 def is_record(name: object) -> bool:

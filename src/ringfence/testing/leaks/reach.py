@@ -115,6 +115,8 @@ class Search:
         if kind == "dict":  # The collector passes over keys that are text.
             return (*gc.get_referents(item), *dict.keys(item))
         if kind == "library":
+            if libraries.is_row(type(item)):
+                return [held for held in gc.get_referents(item) if type(held) is tuple]
             named = tuple(attributes(item))
             skipped = {id(own_dict(item)), *(id(value) for _, value in named)}
             rest = (held for held in gc.get_referents(item) if id(held) not in skipped)
