@@ -18,7 +18,7 @@ OPTION = "--ringfence-no-pollution"
 SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "2", "--randomly-seed=7")
 STATE = """
 import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
-import array, queue, threading, types, weakref
+import array, asyncio, queue, threading, types, weakref
 import cachetools, flask, httpx, pydantic, starlette.applications
 
 count, names, table, tags = 0, [], {"a": {"b": [1]}, (1, object()): 2}, {"x"}
@@ -32,6 +32,9 @@ api, client = starlette.applications.Starlette(), httpx.Client(verify=False)
 client.headers.clear()
 pending, done = ['job'], []
 levels = array.array('b', b'z')
+jobs, ready, tally = asyncio.Queue(), asyncio.Event(), collections.defaultdict(int)
+by_day, keys = {day: 1}, {"key": pydantic.SecretStr("k"), "lock": threading.Lock()}
+other_client, secret, csv = httpx.Client(verify=False), pydantic.SecretStr("k"), None
 
 class Runner:
     runs, total = [], 0
@@ -39,6 +42,10 @@ class Runner:
     def go(self): pass
     @staticmethod
     def remember(value, seen=[]): seen.append(value)
+
+class Child(Runner):
+    @classmethod
+    def make(cls): pass
 
 @dataclasses.dataclass(slots=True)
 class Slotted:
@@ -64,7 +71,10 @@ def counter():
 def load(name): return name
 
 runner, slotted, settings, lazy, more = Runner(), Slotted(), Settings(), Lazy(), counter()
-peek = Runner().go
+peek, child = Runner().go, Child()
+bounded, unbounded = functools.lru_cache(lambda: {}), functools.cache(lambda: {})
+warm = functools.cache(lambda: 1)
+bounded(), unbounded(), warm()
 names_of = {"self": lambda: 0}
 names_of["cycle"] = names_of
 """
@@ -102,6 +112,12 @@ DIRTY = {
     "state.settings.debug = True": "settings.debug went from False to True",
     "state.more()": "more.<closure>.n went from 0 to 1",
     "state.load('a')": "load.cache_info().currsize went from 0 to 1",
+    "state.bounded()['a'] = 1": "bounded.__call__()['a'] was added",
+    "state.unbounded()['a'] = 1": "unbounded.__call__()['a'] was added",
+    "state.jobs.put_nowait(1)": "jobs._queue[0] was added",
+    "state.ready.set()": "ready.is_set() went from False to True",
+    "state.tally['b'] += 1": "tally['b'] was added",
+    "state.secret = type(state.secret)('other')": "secret was replaced",
 }
 CLEAN = (
     "monkeypatch.setattr(state, 'count', -1); monkeypatch.delitem(state.table, 'a')",
@@ -112,6 +128,14 @@ CLEAN = (
     "state.runner.runs = state.runner.runs; ~state.Color.RED",
     "state.Color(3); copy.copy(state.slotted); state.Runner.__annotations__; warnings.warn('a')",
     "state.site.test_client().get('/'); state.Settings.model_json_schema()",
+    "state.Child.go = state.Child.go; state.Child.total = state.Child.total",
+    "state.child.make = state.child.make; state.child.remember = state.child.remember",
+    "state.warm.cache_clear()",
+    "state.tally['a']",
+    "state.by_day = copy.deepcopy(state.by_day)",
+    "state.keys = {'key': copy.copy(state.keys['key']), 'lock': state.threading.Lock()}",
+    "c = state.other_client; old = c.headers.copy(); c.headers['a'] = 'b'; c.headers = old",
+    "exec('import csv; from json import dumps', vars(state))",
     "import app.plugin; assert state.plugins",
     "monkeypatch.setattr(state, 'count', -1); import app.other",
     "state.hits += 1; state.Runner.total += 1; noisy.seen.append(1); state.metrics.append(1)",
@@ -192,6 +216,52 @@ def test_an_object_that_holds_its_own_method_may_be_restored_with_a_copy(run, pr
     counts, output = run(source, OPTION)
     assert counts == {"passed": 3, "failed": 1}
     assert findings(output) == {"test_another_method": ["app.state.peek.__func__ was replaced"]}
+
+
+def test_a_test_may_undo_part_of_a_change_or_an_allowed_one(run, project):
+    project(state="level, table = 0, {'a': [], 'b': []}")
+    source = """
+        import pytest
+        from app import state
+
+        def test_bad(): state.table["a"].append(1), state.table["b"].append(1)
+        def test_clears_its_part(): state.table["a"].clear()
+        def test_bad_inside(): state.table["b"][0] = 2
+
+        @pytest.mark.allow_pollution
+        def test_allowed(): state.level = 1
+        def test_resets(): state.level = 0
+    """
+    assert list(findings(run(source, OPTION)[1])) == ["test_bad", "test_bad_inside"]
+
+
+def test_a_reload_must_leave_the_settings_as_they_were(run, project):
+    project(config="import os\nMODE = os.getenv('APP_MODE')\nclass Job: pass\njob = Job()")
+    source = """
+        from importlib import reload
+        from app import config
+
+        def test_reloads_again(monkeypatch):
+            monkeypatch.setenv("APP_MODE", "a"), reload(config), monkeypatch.undo(), reload(config)
+        def test_bad(monkeypatch): monkeypatch.setenv("APP_MODE", "b"), reload(config)
+    """
+    found = findings(run(source, OPTION)[1])
+    assert found == {"test_bad": ["app.config.MODE went from None to 'b'"]}
+
+
+def test_the_first_query_may_add_a_backref(run, project):
+    models = """
+        from sqlalchemy import Column, ForeignKey, Integer, orm
+        class Base(orm.DeclarativeBase): pass
+        class User(Base):
+            __tablename__, id = "user", Column(Integer, primary_key=True)
+            notes = orm.relationship("Note", backref="user")
+        class Note(Base):
+            __tablename__, id = "note", Column(ForeignKey("user.id"), primary_key=True)
+    """
+    project(models=models)
+    source = "from app.models import Note\ndef test_it(): assert Note().user is None"
+    assert run(source, OPTION)[0] == {"passed": 1}
 
 
 def test_fixtures_markers_and_tests_that_put_things_right(run, project):

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib.machinery import SourceFileLoader
+from itertools import islice
 from threading import RLock
 from types import ModuleType
 from typing import Any
@@ -15,10 +16,12 @@ from _pytest import runner
 
 from ringfence.errors import UsageError
 from ringfence.testing.objects import untraced
-from ringfence.testing.state.picture import Picture, Variable
+from ringfence.testing.state.picture import Changes, Picture, Variable
 from ringfence.testing.state.project import Project
+from ringfence.testing.state.reading import PLAIN_IDS, read_namespace
 
 MAX_LINES = 20
+MAX_CHANGES = 3  # For each variable.
 
 
 class Pollution:
@@ -32,7 +35,7 @@ class Pollution:
         self._lock = RLock()  # A test's threads import too.
         self._picture: Picture | None = None
         self._stale = True
-        self._watching = self._ending = False
+        self._watching = self._ending = self._allowed = False
         self._excusing = 0
         # The picture to compare with: for what this test had changed before some excused work, and
         # for what earlier tests left changed, which a test may put right.
@@ -47,6 +50,7 @@ class Pollution:
             if not self._project.owns(loader.name, loader.path):
                 return execute(loader, module)
             with self._excused():
+                self._owe_settings(vars(module))
                 return execute(loader, module)
 
         patch = pytest.MonkeyPatch()
@@ -76,12 +80,11 @@ class Pollution:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         with self._lock:
             self._ending, self._owed, self._found = False, {}, []
-            if item.get_closest_marker("allow_pollution"):
-                self._stale = True
-            else:
-                if self._stale:
-                    untraced(self._refresh)
-                self._watching = True
+            # An allowed test is watched too, since a later one may put right what it leaves.
+            self._allowed = item.get_closest_marker("allow_pollution") is not None
+            if self._stale:
+                untraced(self._refresh)
+            self._watching = True
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -109,7 +112,7 @@ class Pollution:
         report = yield
         if report.when == "call" and self._held is not None:
             self._held.append(report)
-        elif report.when == "teardown" and self._found:
+        elif report.when == "teardown" and self._found and not self._allowed:
             more = len(self._found) - MAX_LINES
             lines = [*self._found[:MAX_LINES], *[f"and {more} more"] * (more > 0)]
             text = "\n".join(
@@ -141,6 +144,14 @@ class Pollution:
         finally:
             self._resume()
 
+    def _owe_settings(self, namespace: dict[str, Any]) -> None:
+        """A reload makes every object anew, but should leave text, numbers and flags alone."""
+        with self._lock:
+            if self._watching and self._excusing == 1 and self._picture:
+                for name, value in read_namespace(namespace).items():
+                    if id(type(value)) in PLAIN_IDS:
+                        self._owed.setdefault((id(namespace), name), self._picture)
+
     def _pause(self) -> None:
         with self._lock:
             if self._watching and not self._excusing:
@@ -161,7 +172,7 @@ class Pollution:
             self._picture = Picture(self._project)
         self._stale = False
 
-    def _advance(self) -> dict[Variable, tuple[Picture, list[str]]]:
+    def _advance(self) -> dict[Variable, tuple[Picture, Changes]]:
         """Bring the picture up to date, and say what has changed since the last."""
         before = self._picture
         if before is None or before.is_current():
@@ -176,11 +187,19 @@ class Pollution:
             if not watching or (now := self._picture) is None:
                 return
             for variable, before in self._owed.items():
-                changed[variable] = before, before.changes(now, [variable]).get(variable, [])
+                changed[variable] = before, before.changes(now, [variable]).get(variable, {})
             for variable, (before, lines) in changed.items():
                 if not lines:
                     continue
-                if self._clean.setdefault(variable, before).changes(now, [variable]):
-                    self._found += lines
+                clean = self._clean.setdefault(variable, before)
+                if left := clean.changes(now, [variable]).get(variable):
+                    self._found += islice(_still_wrong(lines, left), MAX_CHANGES)
                 else:
                     del self._clean[variable]
+
+
+def _still_wrong(changes: Changes, left: Changes) -> Iterator[str]:
+    """A test may put right one part of a variable, while an earlier test's change stays."""
+    for path, verb in changes.items():
+        if path in left or any(path.startswith(p) or p.startswith(path) for p in left):
+            yield f"{path} {verb}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from inspect import getattr_static
@@ -12,16 +14,16 @@ from operator import attrgetter, is_
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from ringfence.testing.objects import module_of, short
+from ringfence.testing.objects import module_of, of_class, own_dict, short
 from ringfence.testing.state import reading
 from ringfence.testing.state.project import Project
-from ringfence.testing.state.reading import PLAIN_IDS, Contents, Reader, Same
+from ringfence.testing.state.reading import CACHE_SIZE, PLAIN_IDS, Contents, Reader, Same
 
 Variable: TypeAlias = tuple[int, str]  # The id of a module's namespace, and a name in it.
+Changes: TypeAlias = dict[str, str]  # From a path to what happened there.
 _ABSENT = object()
-_VALUES = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "re", "uuid")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), asyncio.Lock)
 _OF_LIBRARIES = (reading.read_collections, reading.read_all_collections)
-MAX_CHANGES = 3
 
 
 class _Node(NamedTuple):
@@ -106,20 +108,19 @@ class Picture:
 
     def changes(
         self, later: Picture, only: Iterable[Variable] | None = None
-    ) -> dict[Variable, list[str]]:
+    ) -> dict[Variable, Changes]:
         """What differs in a later picture. A shared object is named once, by its first module."""
-        found: dict[Variable, list[str]] = {}
+        found: dict[Variable, Changes] = {}
         compared: set[tuple[int, int]] = set()
         for key, name in self._variables(later) if only is None else only:
             if key in self._modules and key in later._modules:
                 nodes = self._nodes[key], later._nodes[key]
                 old, new = (node.contents.get(name, _ABSENT) for node in nodes)
-                if old is _ABSENT and issubclass(type(new), ModuleType):
-                    continue  # An import put it there.
+                if (old is _ABSENT or old is None) and _is_imported(key, name, new):
+                    continue
                 path = f"{self._modules[key]}.{name}"
-                lines = list(self._differences(later, path, old, new, compared))
-                if lines:
-                    found[key, name] = lines[:MAX_CHANGES]
+                if changes := dict(self._differences(later, path, old, new, compared)):
+                    found[key, name] = changes
         return found
 
     def _variables(self, later: Picture) -> Iterator[Variable]:
@@ -129,28 +130,34 @@ class Picture:
 
     def _differences(
         self, later: Picture, start: str, old: Any, new: Any, compared: set[tuple[int, int]]
-    ) -> Iterator[str]:
+    ) -> Iterator[tuple[str, str]]:
         queue: deque[tuple[Any, Any, Any]] = deque([(start, old, new)])
         while queue:
             path, old, new = queue.popleft()
             before, after = self._nodes.get(id(old)), later._nodes.get(id(new))
             if before is None or after is None or not (old is new or _may_be_copy(before, after)):
                 if not _alike(old, new):
-                    yield f"{_written(path)} {_verb(old, new)}"
+                    yield _written(path), _verb(old, new)
             elif (id(old), id(new)) not in compared and id(old) not in self._modules:
                 compared.add((id(old), id(new)))
                 for place in before.contents | after.contents:
                     a, b = (node.contents.get(place, _ABSENT) for node in (before, after))
                     # A library's object fills its own attributes in on first use.
                     lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
-                    if a is _ABSENT and issubclass(type(old), defaultdict):
-                        lazy = later._is_hollow(b)  # A read alone puts it there.
+                    if CACHE_SIZE in after.contents and not after.contents[CACHE_SIZE]:
+                        lazy = True  # An emptied cache fills again.
                     elif a is _ABSENT:
-                        lazy = lazy or _is_inherited(new, place, b)
+                        lazy = lazy or later._is_implied(new, place, b)
                     elif b is _ABSENT:
-                        lazy = lazy or _is_inherited(old, place, a)
+                        lazy = lazy or self._is_implied(old, place, a)
                     if not lazy and (a is not b or id(a) in self._nodes):
                         queue.append(((path, place), a, b))
+
+    def _is_implied(self, item: object, place: object, value: object) -> bool:
+        """Whether reading the place would give this value even if it were not there."""
+        if issubclass(type(item), defaultdict) and type(place) is tuple:
+            return (type(value) is int and not value) or self._is_hollow(value)
+        return _is_inherited(item, place, value)
 
     def _is_hollow(self, item: object, depth: int = 3) -> bool:
         node = self._nodes.get(id(item))
@@ -163,25 +170,42 @@ def _is_data(value: object) -> bool:
     return not issubclass(type(value), type | FunctionType)
 
 
-def _is_inherited(item: object, place: object, value: Any) -> bool:
-    """Saving an attribute and setting it back leaves the instance a copy of its class's."""
-    if type(value) is MethodType and value.__self__ is item:
+def _is_imported(namespace: int, name: str, value: object) -> bool:
+    """Whether it is a module, or another module's class or function under its own name."""
+    if _is_data(value):
+        return issubclass(type(value), ModuleType)
+    home = own_dict(sys.modules.get(module_of(value))) or {}
+    return id(home) != namespace and home.get(name) is value
+
+
+def _is_inherited(item: Any, place: object, value: Any) -> bool:
+    """Saving an attribute and setting it back leaves a copy of the class's, or of the base's."""
+    is_class = issubclass(type(item), type)
+    bases = of_class(item, "__mro__")[1:] if is_class else of_class(type(item), "__mro__")
+    tables = (of_class(base, "__dict__") for base in bases)
+    inherited = next((table[place] for table in tables if place in table), _ABSENT)
+    if type(value) is MethodType and (value.__self__ is item or value.__self__ is type(item)):
         value = value.__func__
-    return type(place) is str and getattr_static(type(item), place, _ABSENT) is value
+    if type(inherited) is classmethod or (type(inherited) is staticmethod and not is_class):
+        return inherited.__func__ is value
+    return inherited is value
 
 
 def _may_be_copy(before: _Node, after: _Node) -> bool:
     """A test may restore state with an equal copy of it."""
     alike = type(before.item) is type(after.item) and _is_data(before.item)
-    return alike and before.reader not in _OF_LIBRARIES
+    if before.reader is reading.read_all_collections:  # Such as headers, which are seen whole.
+        return alike and bool(before.contents)
+    return alike and before.reader is not reading.read_collections
 
 
 def _alike(old: Any, new: Any) -> bool:
     cls = type(old)
     if old is new or cls is not type(new):
         return old is new
-    by_value = id(cls) in PLAIN_IDS or cls is MethodType or cls is BuiltinMethodType
-    return (by_value or module_of(cls).partition(".")[0] in _VALUES) and bool(old == new)
+    if reading.is_value(cls) or cls is MethodType or cls is BuiltinMethodType:
+        return bool(old == new)
+    return issubclass(cls, _LOCKS)  # An object that is made anew has a new lock.
 
 
 def _verb(old: object, new: object) -> str:

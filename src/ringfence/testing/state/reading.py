@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import asyncio
 import gc
 import io
 import itertools
@@ -31,6 +32,13 @@ _USERS_TYPES = (
     *("State", "Headers", "CaseInsensitiveDict"),
     *("Cookies", "CookieJar", "RequestsCookieJar"),
 )
+# Their objects never change, so equal ones are the same.
+_VALUES = (
+    *("datetime", "decimal", "fractions", "ipaddress", "pathlib", "re", "uuid"),
+    *("pydantic.networks", "pydantic.types", "pydantic_core", "yarl"),
+)
+_IN_VALUES = tuple(f"{name}." for name in _VALUES)
+CACHE_SIZE = "cache_info().currsize"
 MAX_ARRAY_BYTES = 2**20  # An array is copied after every test.
 # Python, test tools and ORMs make these on first use.
 _NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
@@ -121,7 +129,9 @@ def read_namespace(namespace: Any) -> Contents:
 
 
 def read_class(cls: type) -> Contents:
-    return read_namespace(of_class(cls, "__dict__"))
+    held = read_namespace(of_class(cls, "__dict__"))
+    # The first query adds each `backref` to its class.
+    return {n: v for n, v in held.items() if module_of(type(v)) != "sqlalchemy.orm.attributes"}
 
 
 def read_collections(item: object) -> Contents:
@@ -165,13 +175,26 @@ def _array(data: Any) -> Contents:
 
 
 def _memo(fn: Any) -> Contents:
-    return {"cache_info().currsize": fn.cache_info().currsize}
+    info = fn.cache_info()
+    held = {CACHE_SIZE: info.currsize}
+    if info.currsize == 1:  # What a getter, such as `get_settings()`, hands to every caller.
+        parts = gc.get_referents(fn)
+        table = [part for part in parts if type(part) is dict and part is not vars(fn)][-1]
+        if () in table:
+            # A bounded cache shows the collector each key, then its result.
+            after = (b for a, b in itertools.pairwise(parts) if type(a) is tuple and not a)
+            held["__call__()"] = next(after, table.get(()))
+    return held
+
+
+def is_value(cls: type) -> bool:
+    return id(cls) in PLAIN_IDS or f"{module_of(cls)}.".startswith(_IN_VALUES)
 
 
 def _key(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(_key, key))
-    return key if id(type(key)) in PLAIN_IDS else Same(key)
+    return key if is_value(type(key)) else Same(key)
 
 
 def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
@@ -207,6 +230,8 @@ _READERS: tuple[tuple[Any, Reader | None], ...] = (
     (MappingProxyType, lambda view: {"mapping": gc.get_referents(view)[0]}),
     (ContextVar, lambda var: {"get()": _current(var)}),
     (queue.Queue, lambda line: {"queue": vars(line).get("queue")}),
+    (asyncio.Queue, lambda line: {"_queue": vars(line).get("_queue")}),
+    (asyncio.Event, lambda event: {"is_set()": vars(event).get("_value")}),
     (bytearray, lambda data: {"bytes": bytes(data)}),
     (io.StringIO | io.BytesIO, lambda file: {"getvalue()": not file.closed and file.getvalue()}),
     (itertools.count, lambda counter: {"next": repr(counter)}),
