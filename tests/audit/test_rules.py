@@ -90,3 +90,10 @@ def main():
     source += "".join(f"def f{n}(): ...\n" for n in range(400))
     found = summary(write(tmp_path, {"app.py": source}))
     assert found == [f"{severity} shared-instance app.{kind}.text"]
+
+
+@pytest.mark.parametrize(("takes", "severity"), [("user_id", "high"), ("api_key", "medium")])
+def test_the_key_that_a_large_library_is_set_up_with_is_everyones(tmp_path, takes, severity):
+    source = f"kept = None\ndef configure({takes}):\n    global kept\n    kept = {takes}\n"
+    source += "".join(f"def f{n}(): ...\n" for n in range(400))
+    assert summary(write(tmp_path, {"app.py": source})) == [f"{severity} global-rebound app.kept"]

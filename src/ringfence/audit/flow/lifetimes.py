@@ -120,6 +120,7 @@ class Lifetimes:
         # A module's own trial run shows less than the way that the project uses the class.
         sites = [each for each in sites if each[0].scope.short != "<main>"] or sites
         lasting = [call for call, each in sites[:50] if Life.LONG in self._lives([call], each)]
+        lasting = [call for call in lasting if call.scope.short != "<lambda>"]  # It is a factory.
         if not sites or not lasting:
             hosted = any(map(self._hosted, family))
             if not sites and any(not use.ref for use in cls.uses):  # It is made through a table.

@@ -17,7 +17,7 @@ from ringfence.audit.facts import (
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import Caller, is_a_kind, is_request, sets_up
+from ringfence.audit.flow.phases import PERSON, Caller, is_a_kind, is_request, sets_up
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules.leaks import is_personal, passers
 from ringfence.audit.rules.notes import is_working
@@ -32,7 +32,7 @@ _CONTENT = re.compile(
 _WHOLE_KEY = re.compile(r"\w*cache_key|state|nonce")
 # Frameworks give such names to proxies for the current request's own objects.
 _PROXY = re.compile(r"g|request|response|session|storage|(?i:\w*locals?)")
-_ONE_CALLS = re.compile(r"\.(ctx|context)\.\w+$")
+_ONE_CALLS = re.compile(r"\.(ctx|context)\.\w+$")  # An argument that is made for one call.
 _A_TABLE = re.compile(r"(?i)(config|settings|context|state|env)$")
 
 
@@ -43,7 +43,8 @@ def is_proven(analysis: Analysis, leak: Leak, state: State) -> bool:
     if "vendored" in store.write.scope.module.marks:  # Its own callers are not the project's.
         return False
     if leak.rule == "swap-and-restore":
-        return _is_a_shared_swap(analysis, store.symbol, way)
+        shown = "example" in store.write.scope.module.marks and not way
+        return not shown and _is_a_shared_swap(analysis, store.symbol, way)
     if not (_is_a_change(store) and _is_that_object(analysis, leak)):
         return False
     if not leak.rule and _is_meant_for_all(leak, state):
@@ -62,6 +63,8 @@ def is_proven(analysis: Analysis, leak: Leak, state: State) -> bool:
 def _is_a_change(store: Store) -> bool:
     """Whether the write surely changes memory. An `update` or `insert` may be a database's."""
     write, symbol, steps = store.write, store.symbol, store.ref[:-1]
+    if write.aliased and symbol.kind == "alias" and write.method == "extend":
+        return False  # A `+=` on what was imported from unread code may only add numbers.
     if write.method in ("update", "insert") and not write.keys:
         named = _is_settings(store) or _A_TABLE.search(_last_name(store))
         return holds_container(symbol, steps) or bool(named) or write.in_place
@@ -83,6 +86,9 @@ def _is_that_object(analysis: Analysis, leak: Leak) -> bool:
         return not (analysis.aliases.is_unused_default(symbol) or (store.way and store.ref[1:]))
     if not leak.rule and _may_be_a_proxy(analysis, store):
         return False
+    root, ref = store.write.root, store.write.ref
+    if isinstance(root, Call) and analysis.aliases.of((root, ref[:-1]))[2:]:
+        return False  # A getter that gives many things gives this caller only one of them.
     nodes = list(store.way.nodes()) if store.way else []
     calls = {each for node in nodes for each in (node.call, node.root) if isinstance(each, Call)}
     return len(calls) <= NEAR + 1 and not any(
@@ -93,9 +99,9 @@ def _is_that_object(analysis: Analysis, leak: Leak) -> bool:
 def _may_be_a_proxy(analysis: Analysis, store: Store) -> bool:
     symbol, last = store.symbol, _last_name(store)
     maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
-    known = symbol.kind == "container" or maker[:1].isupper() or analysis.graph.class_in(symbol)
     if maker == "cast" and store.ref:  # It is only made to look like what it stands for.
         return True
+    known = symbol.kind == "container" or maker[:1].isupper() or analysis.graph.class_in(symbol)
     names = [*(() if known else (symbol.short,)), *store.ref][:-1]
     of_http = last == "auth" or SETTINGS.search(last)  # A client's session is no proxy.
     return any(_PROXY.fullmatch(name) and not (of_http and name == "session") for name in names)
@@ -106,7 +112,7 @@ def _is_meant_for_all(leak: Leak, state: State) -> bool:
     store, write = leak.store, leak.store.write
     if write.method in POOLING and not _is_settings(store):
         return state.is_locked(write)
-    if _is_settings(store) and any(each.name.endswith("id") for each in parameters_in(write.keys)):
+    if _is_settings(store) and any(getattr(key, "name", "").endswith("id") for key in write.keys):
         return True
     source = leak.way and leak.way.nodes[0]
     built = not store.ref and any(isinstance(root, Call) for root, _ in write.same)
@@ -132,9 +138,18 @@ def _is_a_requests(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> 
         most = NEAR + is_single(symbol) * (2 if leak.store.way else 3)
         most = 1 if write.method in POOLING and sets_up(write.scope) else most
         return personal or (way.distance <= most and not _is_guessed(analysis, way))
+    if _is_the_apps_secret(analysis, way):
+        return False
     # A new id may be the process's own, and a secret on a borrowed object may be a setting.
     named = way.personal or (personal and not (isinstance(way.nodes[0], Call) or leak.store.way))
     return way.distance <= 2 and (named or _is_a_callers(analysis, leak, way))
+
+
+def _is_the_apps_secret(analysis: Analysis, way: Way) -> bool:
+    """Whether it is a key that a library is set up with, which is every request's."""
+    secret = way.personal and not PERSON.fullmatch(getattr(way.nodes[0], "name", ""))
+    scope = way.origin.scope
+    return secret and _is_large(analysis) and (sets_up(scope) or not is_working(scope))
 
 
 def _is_large(analysis: Analysis) -> bool:
