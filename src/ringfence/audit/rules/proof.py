@@ -108,8 +108,10 @@ def _may_be_a_proxy(analysis: Analysis, store: Store) -> bool:
 
 
 def _is_meant_for_all(leak: Leak, state: State) -> bool:
-    """Whether it is a locked list, a table by id, or a model that is loaded by its name."""
+    """Whether it is used in turns, a table by id, or a model that is loaded by its name."""
     store, write = leak.store, leak.store.write
+    if write.lock and any(use.restores and use.scope is write.scope for use in state.writes):
+        return all(map(state.is_locked, state.reads))  # Callers take turns, and put it back.
     if write.method in POOLING and not _is_settings(store):
         return state.is_locked(write)
     if _is_settings(store) and any(getattr(key, "name", "").endswith("id") for key in write.keys):
