@@ -264,6 +264,15 @@ def test_the_first_query_may_add_a_backref(run, project):
     assert run(source, OPTION)[0] == {"passed": 1}
 
 
+def test_the_first_import_of_a_module_that_pytest_rewrites_is_excused(run, project):
+    project(
+        state="seen = []", test_shared="from app import state, late\nstate.seen += [1]", late=""
+    )
+    assert run("def test_it(): import app.test_shared", OPTION, "test_sample.py")[0] == {
+        "passed": 1
+    }
+
+
 def test_fixtures_markers_and_tests_that_put_things_right(run, project):
     project(state="mode, level, seen = 'plain', 0, []", late="")
     source = """

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib.machinery import SourceFileLoader
 from itertools import islice
 from threading import RLock
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import pytest
 from _pytest import runner
+from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from ringfence.errors import UsageError
 from ringfence.testing.objects import untraced
@@ -20,6 +21,7 @@ from ringfence.testing.state.picture import Changes, Picture, Variable
 from ringfence.testing.state.project import Project
 from ringfence.testing.state.reading import PLAIN_IDS, read_namespace
 
+Execute: TypeAlias = Callable[[Any, ModuleType], None]
 MAX_LINES = 20
 MAX_CHANGES = 3  # For each variable.
 
@@ -43,19 +45,21 @@ class Pollution:
         self._clean: dict[Variable, Picture] = {}
         self._found: list[str] = []
         self._held: list[pytest.TestReport] | None = None
-        execute = SourceFileLoader.exec_module
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        for loader in SourceFileLoader, AssertionRewritingHook:  # The second loads test modules.
+            patch.setattr(loader, "exec_module", self._excusing_imports(loader.exec_module))
 
+    def _excusing_imports(self, execute: Execute) -> Execute:
         @wraps(execute)
-        def importing(loader: SourceFileLoader, module: ModuleType) -> None:
-            if not self._project.owns(loader.name, loader.path):
+        def importing(loader: object, module: ModuleType) -> None:
+            if not self._project.owns(module.__name__, getattr(module, "__file__", None)):
                 return execute(loader, module)
             with self._excused():
                 self._owe_settings(vars(module))
                 return execute(loader, module)
 
-        patch = pytest.MonkeyPatch()
-        config.add_cleanup(patch.undo)
-        patch.setattr(SourceFileLoader, "exec_module", importing)
+        return importing
 
     @pytest.hookimpl
     def pytest_runtest_protocol(
