@@ -49,6 +49,7 @@ def measure(clones, leak):
         findings = audit([Path(folder)]).findings
     hits = [(at, each) for at, each in enumerate(findings, 1) if matches(leak, each)]
     outcome = f"{hits[0][1].severity}, {hits[0][0]} of {len(findings)}" if hits else "no finding"
+    outcome += " (outside the process)" if leak.get("outside") else ""
     found = bool(hits) and hits[0][0] <= FIRST and hits[0][1].severity != "low"
     print(f"{'found ' if found else 'MISSED'} {leak['project']} {leak['fix']}: {outcome}")
     return found
