@@ -76,7 +76,8 @@ RULES = MappingProxyType(
             "is built on first use or invalidated with no lock, so callers can build it twice, or "
             "get it stale or built for someone else",
             "Build it at start-up, or check, build and invalidate under one lock. For prompts, "
-            "use @cached_prompt.",
+            "use @cached_prompt. If it is built from a caller's value, a lock does not help: "
+            "keep it in a RequestVar.",
         ),
         "unbounded-registry": Rule(
             "gains entries while the program runs and never loses any",

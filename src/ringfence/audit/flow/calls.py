@@ -124,6 +124,8 @@ class CallGraph:
         return True
 
     def _join(self, call: Call, targets: Sequence[Symbol]) -> None:
+        # What is called is a property's value, and never its getter or setter.
+        targets = [each for each in targets if "property" not in each.marks]
         if targets and "test" not in call.scope.module.marks:
             call.targets = targets
             self.made_in[call.scope].append(call)

@@ -16,6 +16,7 @@ from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, counters, defaults, libraries, suspects, threads, timing
 from ringfence.audit.rules.leaks import Judge
 from ringfence.audit.rules.proof import is_proven
+from ringfence.audit.rules.scripts import typed_in
 from ringfence.audit.rules.shapes import Shape, State
 from ringfence.audit.rules.stores import Leak, Store, stores
 
@@ -86,6 +87,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     yield from libraries.pushed(analysis)
     yield from libraries.drawn(analysis)
     yield from libraries.left_on_connections(analysis)
+    yield from typed_in(analysis)
     yield from threads.unreset(analysis)
     yield from threads.left_active(analysis)
     yield from timing.late_counts(analysis)
@@ -146,6 +148,8 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
         rule = "shared-instance" if "instance" in symbol.marks else "shared-container"
     if shape and shape.rule in _OF_A_LEAK and not (store.way or store.ref[1:]):
         rule = shape.rule
+    if any(each.rule == "swap-and-restore" and each.severity == best.severity for each in leaks):
+        rule = "swap-and-restore"
     rule = best.rule or rule
     writes = [*(state.writes if name == symbol.name else ()), *(each.store.write for each in leaks)]
     reads = state.reads if shape else best.readers

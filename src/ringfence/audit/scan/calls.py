@@ -224,7 +224,8 @@ class Calls(Resources):
             case "hasattr" | "getattr", [_, ast.Constant(str(attribute)), *_]:
                 if type(node.args[0]) is ast.Name and call.inputs:
                     call.inputs = [each for each in call.inputs if not _is_self(each)]
-                self.note(step(first, attribute), "test", call.line)
+                sure = name == "getattr" and not node.args[2:]
+                self.note(step(first, attribute), self.reading if sure else "test", call.line)
                 return either(step(first, attribute), _at(call, 2))
             case "getattr", [ast.Name(), _, *_] if any(isinstance(to, Value) for to, _ in first):
                 return either(step(step(first, "__dict__"), SLOT), ((call, ()),))
