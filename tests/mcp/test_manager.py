@@ -313,7 +313,7 @@ async def test_requests_wait_for_a_free_connection_but_not_for_ever(ctx):
         first, second, leaver = RequestContext(), RequestContext(), RequestContext()
         await manager.get_tools(first)
         waiting = [asyncio.create_task(manager.get_tools(each)) for each in (leaver, second)]
-        await asyncio.sleep(0)
+        await until(lambda: manager._servers[0]._waiting == 2)
         await leaver.aclose()
         await first.aclose()
         assert [len(tools) for tools in await asyncio.gather(*waiting)] == [0, 7]
