@@ -55,7 +55,7 @@ def stalled(store):
 
 def test_a_lease_lasts_while_it_is_renewed_and_lapses_when_dropped(any_store):
     log, renewals = journals(any_store), []
-    lease = take(any_store, 0.9, state="running")
+    lease = take(any_store, 2.4, state="running")
     lease.on_renewed = lambda: renewals.append(1) or 1 / 0  # A callback's fault stops nothing.
     until(lambda: len(renewals) > 3)
     with pytest.raises(Held):
@@ -71,7 +71,7 @@ def test_a_short_lease_is_not_kept_waiting_by_a_long_one(lite):
     take(lite, 300)
     beat, renewed = journals(lite)._committers.get().heartbeat, threading.Event()
     until(lambda: beat._next < float("inf"))
-    take(lite, 0.6, Key("ada", "run", "2")).on_renewed = renewed.set
+    take(lite, 2.4, Key("ada", "run", "2")).on_renewed = renewed.set
     assert renewed.wait(10)
 
 
@@ -101,14 +101,14 @@ def test_a_release_on_its_way_is_no_loss(lite):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_a_forked_child_renews_its_own_leases_only(sql_url):
     with open_store(sql_url) as store:
-        lease, renewed = take(store, 1.5), threading.Event()
+        lease, renewed = take(store, 4.5), threading.Event()
         lease.on_renewed = renewed.set
         if not (child := os.fork()):
             status = 1
             try:
                 renewed, own = threading.Event(), threading.Event()
                 lease.on_renewed = renewed.set
-                take(store, 1.5, Key("ada", "run", "2")).on_renewed = own.set
+                take(store, 4.5, Key("ada", "run", "2")).on_renewed = own.set
                 status = int(not own.wait(10) or renewed.is_set())
             finally:
                 os._exit(status)
