@@ -121,7 +121,7 @@ class Lifetimes:
         sites = [each for each in sites if each[0].scope.short != "<main>"] or sites
         lasting = [call for call, each in sites[:50] if Life.LONG in self._lives([call], each)]
         lasting = [call for call in lasting if call.scope.short != "<lambda>"]  # It is a factory.
-        if not sites or not lasting:
+        if not lasting:
             hosted = any(map(self._hosted, family))
             if not sites and any(not use.ref for use in cls.uses):  # It is made through a table.
                 return hosted and any(is_named_as_hosted(self._names(each)) for each in family)

@@ -161,9 +161,11 @@ def pushed(analysis: Analysis) -> Iterator[Finding]:
 
 def drawn(analysis: Analysis) -> Iterator[Finding]:
     """pyplot has one current figure, which all threads draw on."""
+    if not analysis.phases.has_requests:
+        return
     for call in analysis.facts.calls:
         if call.name == "savefig" and call.scope in analysis.phases.serving:
-            if not analysis.phases.has_requests or "example" in call.scope.module.marks:
+            if "example" in call.scope.module.marks:
                 continue
             named = ((*_source(root, ref[0]), *ref) for root, ref in call.same if ref)
             if not call.lock and any("pyplot" in each for each in named):

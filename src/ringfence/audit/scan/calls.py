@@ -67,7 +67,8 @@ class Calls(Resources):
         arguments = self._arguments(node)
         call = Call("call", name, frame.symbol, line, seen[start:], callee, self.given > given)
         call.arguments, call.awaits, call.lock = arguments, frame.awaits, frame.lock
-        seen[start:], call.sometimes = [call], frame.branches + frame.failing > 0
+        call.sometimes = frame.sometimes
+        seen[start:] = [call]
         self.aliased = aliased
         if callee or method:
             self.facts.calls.append(call)

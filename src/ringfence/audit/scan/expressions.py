@@ -120,7 +120,7 @@ class Expressions(Scopes):
                 write = Write(root, ref, op, line, frame.symbol, frame.awaits, frame.lock)
                 write.aliased, write.yields, write.method = self.aliased, frame.yields, method
                 write.conditions = frame.conditions
-                write.sometimes = frame.branches + frame.failing > 0
+                write.sometimes = frame.sometimes
                 if value:
                     write.inputs, write.same, write.given = value.inputs, value.same, value.given
                     write.restores = not frame.failing and _was_saved(value.same, root, ref)

@@ -38,6 +38,11 @@ class Frame:
     branches: int = 0  # How many `if` statements are open.
     failing: int = 0  # How many `except` blocks are open.
 
+    @property
+    def sometimes(self) -> bool:
+        """Whether the code being read is under an `if`, or handles an error."""
+        return self.branches + self.failing > 0
+
 
 class Scopes:
     """Visits nodes by their `on_` methods. Visiting an expression gives the objects it may be."""
