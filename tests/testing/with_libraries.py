@@ -27,6 +27,12 @@ class Note(Base):
     __tablename__ = "note"
     owner: orm.Mapped[str] = orm.mapped_column(primary_key=True)
     document: orm.Mapped[str]
+    tags: orm.Mapped[list["Tag"]] = orm.relationship()
+
+
+class Tag(Base):
+    __tablename__ = "tag"
+    owner: orm.Mapped[str] = orm.mapped_column(sa.ForeignKey("note.owner"), primary_key=True)
 
 
 class Echo(http.server.BaseHTTPRequestHandler):
@@ -58,9 +64,10 @@ def correct(ctx):
     log.warning("Serving %s", ctx.owner)
     with tracing.get_tracer("app").start_as_current_span("work", attributes={"who": ctx.owner}):
         with orm.Session(engine) as db:
-            db.add(Note(owner=ctx.owner, document=ctx.document))
+            db.add(Note(owner=ctx.owner, document=ctx.document, tags=[Tag()]))
             db.commit()
-            note = db.scalars(sa.select(Note).where(Note.owner == ctx.owner)).one()
+            tags = orm.subqueryload(Note.tags.and_(Tag.owner == ctx.owner))
+            note = db.scalars(sa.select(Note).where(Note.owner == ctx.owner).options(tags)).one()
             row = db.execute(sa.select(Note.owner == ctx.owner)).first()
         with connection.cursor() as cursor:
             cursor.execute("SELECT %s", [ctx.owner])

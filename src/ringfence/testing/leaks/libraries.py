@@ -25,8 +25,9 @@ PACKAGES = frozenset(
         *("requests", "sqlalchemy", "starlette", "werkzeug", "yarl"),
     )
 )
-# In those packages: a private memo, or Django's list of the latest queries.
-_RECORD = re.compile(r"_\w*(cache|memo)\w*|queries_log", re.IGNORECASE)
+# In those packages: a private memo, Django's list of the latest queries, or the options that an
+# ORM object has from a cached statement.
+_RECORD = re.compile(r"_\w*(cache|memo)\w*|queries_log|load_options", re.IGNORECASE)
 _KEEPERS = (
     # Idle connections, which hold their last exchange.
     *("aiohttp.connector.", "asyncpg.", "httpcore.", "psycopg.", "psycopg2.", "psycopg_pool."),
