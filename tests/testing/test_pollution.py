@@ -18,8 +18,8 @@ OPTION = "--ringfence-no-pollution"
 SHUFFLED = ("-p", "xdist", "-p", "pytest_randomly", "-n", "2", "--randomly-seed=7")
 STATE = """
 import collections, contextvars, dataclasses, datetime, enum, functools, io, itertools, logging
-import array, asyncio, queue, threading, types, weakref
-import cachetools, flask, httpx, pydantic, starlette.applications
+import argparse, array, asyncio, configparser, queue, threading, types, weakref
+import cachetools, flask, httpx, pydantic, starlette.applications, tenacity
 
 count, names, table, tags = 0, [], {"a": {"b": [1]}, (1, object()): 2}, {"x"}
 day, ids, raw, text = datetime.date(2020, 1, 1), itertools.count(), bytearray(), io.StringIO()
@@ -51,8 +51,17 @@ class Child(Runner):
 class Slotted:
     level: int = 0
 
-class Settings(pydantic.BaseModel):
+class Settings(pydantic.BaseModel, extra="allow"):
     debug: bool = False
+    _token: str = "a"
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    n: int
+
+class Touchy:
+    __hash__ = object.__hash__
+    def __eq__(self, other): raise ValueError
 
 class Color(enum.Flag):
     RED, BLUE = 1, 2
@@ -75,6 +84,14 @@ peek, child = Runner().go, Child()
 bounded, unbounded = functools.lru_cache(lambda: {}), functools.cache(lambda: {})
 warm = functools.cache(lambda: 1)
 bounded(), unbounded(), warm()
+routes = {Key(1): [], (Key(2), 1): 2, frozenset([Key(3)]): 3}
+known, by_key, color = {Key(1), Key(2)}, {Key(1): 1}, Color.RED
+steps, ranks = collections.OrderedDict(a=1, b=2), collections.OrderedDict.fromkeys(known)
+recent, touchy = cachetools.LRUCache(9), {Touchy(): 1}
+recent.update(a=1, b=2)
+options = {"wait": httpx.Timeout(1), "span": range(2), "form": logging.Formatter()}
+form, wait = logging.Formatter(), httpx.Timeout(1)
+args, ini, fetch = argparse.Namespace(a=1), configparser.ConfigParser(), tenacity.retry(lambda: 1)
 names_of = {"self": lambda: 0}
 names_of["cycle"] = names_of
 """
@@ -118,6 +135,17 @@ DIRTY = {
     "state.ready.set()": "ready.is_set() went from False to True",
     "state.tally['b'] += 1": "tally['b'] was added",
     "state.secret = type(state.secret)('other')": "secret was replaced",
+    "state.settings._token = 'b'": "settings._token went from 'a' to 'b'",
+    "state.settings.more = 1": "settings.more was added",
+    "state.steps.move_to_end('a')": "steps was reordered",
+    "state.by_key = {state.Key(1): 2}": "by_key[<Key>] went from 1 to 2",
+    "state.known = {state.Key(1), state.Key(3)}": "known[<Key>] was added",
+    "state.touchy = {state.Touchy(): 1}": "touchy[<Touchy>] was added",
+    "state.color = state.Color.BLUE": "color._name_ went from 'RED' to 'BLUE'",
+    "state.form = state.logging.Formatter('%(name)s')": "form was replaced",
+    "state.wait = state.httpx.Timeout(2)": "wait was replaced",
+    "state.args.a = 2": "args.a went from 1 to 2",
+    "state.ini['a'] = {}": "ini._sections['a'] was added",
 }
 CLEAN = (
     "monkeypatch.setattr(state, 'count', -1); monkeypatch.delitem(state.table, 'a')",
@@ -133,6 +161,10 @@ CLEAN = (
     "state.warm.cache_clear()",
     "state.tally['a']",
     "state.by_day = copy.deepcopy(state.by_day)",
+    "state.routes, state.ranks = copy.deepcopy((state.routes, state.ranks))",
+    "state.known = copy.deepcopy(state.known)",
+    "state.options, state.settings = copy.deepcopy((state.options, state.settings))",
+    "state.recent['a']; state.fetch()",
     "state.keys = {'key': copy.copy(state.keys['key']), 'lock': state.threading.Lock()}",
     "c = state.other_client; old = c.headers.copy(); c.headers['a'] = 'b'; c.headers = old",
     "exec('import csv; from json import dumps', vars(state))",
@@ -236,17 +268,77 @@ def test_a_test_may_undo_part_of_a_change_or_an_allowed_one(run, project):
 
 
 def test_a_reload_must_leave_the_settings_as_they_were(run, project):
-    project(config="import os\nMODE = os.getenv('APP_MODE')\nclass Job: pass\njob = Job()")
+    config = """
+        import datetime, enum, os
+        MODE, started = os.getenv("APP_MODE"), datetime.datetime.now()
+        class Job:
+            mode, hosts = MODE, [MODE] * bool(MODE)
+            def __init__(self): self.options = {"mode": MODE}
+        Color = enum.Enum("Color", "RED")
+        job, names, kinds = Job(), {Color.RED: "red"}, {Job}
+    """
+    project(config=config, plugin="from app import config\nconfig.names['job'] = config.Job")
     source = """
         from importlib import reload
         from app import config
 
         def test_reloads_again(monkeypatch):
             monkeypatch.setenv("APP_MODE", "a"), reload(config), monkeypatch.undo(), reload(config)
+        def test_reloads_and_imports(): reload(config); import app.plugin
+        def test_puts_the_old_objects_back():
+            old = vars(config).copy()
+            reload(config), vars(config).update(old)
         def test_bad(monkeypatch): monkeypatch.setenv("APP_MODE", "b"), reload(config)
+        def test_puts_it_right(): reload(config)
+        def test_bad_later(): config.kinds.clear()
     """
-    found = findings(run(source, OPTION)[1])
-    assert found == {"test_bad": ["app.config.MODE went from None to 'b'"]}
+    assert findings(run(source, OPTION)[1]) == {
+        "test_bad": [
+            "app.config.MODE went from None to 'b'",
+            "app.config.Job.mode went from None to 'b'",
+            "app.config.Job.hosts[0] was added",
+            "app.config.job.options['mode'] went from None to 'b'",
+        ],
+        "test_bad_later": ["app.config.kinds[<type>] was removed"],
+    }
+
+
+def test_a_module_is_still_watched_after_a_test_imports_a_copy_of_it(run, tmp_path):
+    (tmp_path / "flat.py").write_text("level = 0\nclass Job: pass")
+    source = """
+        import sys, flat
+        job = flat.Job()
+        job.name = 'a'
+        def test_copy(monkeypatch): monkeypatch.delitem(sys.modules, "flat"), __import__("flat")
+        def test_bad(): flat.level = 1
+        def test_repeats_the_change(): flat.level = 1
+        def test_forgets_the_module(): del sys.modules["flat"]
+    """
+    assert findings(run(source, OPTION)[1]) == {"test_bad": ["flat.level went from 0 to 1"]}
+
+
+def test_djangos_settings_are_watched_but_not_its_own_records(run, project):
+    project(config="MODE = 'a'; DATABASES = {'default': {'ENGINE': 'django.db.backends.sqlite3'}}")
+    source = """
+        import os, django
+        os.environ["DJANGO_SETTINGS_MODULE"] = "app.config"
+        from django import dispatch, test
+        from django.conf import settings
+        settings.DATABASES["default"]["NAME"] = ":memory:"
+        django.setup()
+        saved = dispatch.Signal()
+
+        class TestCase(test.TestCase):
+            def test_good(self): pass
+            @test.override_settings(MODE="b")
+            def test_override(self): pass
+
+        def test_dead_receiver(): saved.connect(lambda **_: None)
+        def test_bad(): settings.MODE = "b"
+    """
+    counts, output = run(source, OPTION)
+    assert counts == {"passed": 3, "failed": 1}
+    assert "settings._wrapped.MODE went from 'a' to 'b'" in findings(output)["test_bad"][0]
 
 
 def test_the_first_query_may_add_a_backref(run, project):

@@ -19,7 +19,7 @@ from ringfence.errors import UsageError
 from ringfence.testing.objects import untraced
 from ringfence.testing.state.picture import Changes, Picture, Variable
 from ringfence.testing.state.project import Project
-from ringfence.testing.state.reading import PLAIN_IDS, read_namespace
+from ringfence.testing.state.reading import read_namespace
 
 Execute: TypeAlias = Callable[[Any, ModuleType], None]
 MAX_LINES = 20
@@ -56,7 +56,7 @@ class Pollution:
             if not self._project.owns(module.__name__, getattr(module, "__file__", None)):
                 return execute(loader, module)
             with self._excused():
-                self._owe_settings(vars(module))
+                self._note_load(vars(module))
                 return execute(loader, module)
 
         return importing
@@ -148,13 +148,13 @@ class Pollution:
         finally:
             self._resume()
 
-    def _owe_settings(self, namespace: dict[str, Any]) -> None:
-        """A reload makes every object anew, but should leave text, numbers and flags alone."""
+    def _note_load(self, namespace: dict[str, Any]) -> None:
+        """A first import is excused, but a test answers for the variables that it reloads."""
         with self._lock:
+            self._project.loads[id(namespace)] += 1
             if self._watching and self._excusing == 1 and self._picture:
-                for name, value in read_namespace(namespace).items():
-                    if id(type(value)) in PLAIN_IDS:
-                        self._owed.setdefault((id(namespace), name), self._picture)
+                for name in read_namespace(namespace):
+                    self._owed.setdefault((id(namespace), name), self._picture)
 
     def _pause(self) -> None:
         with self._lock:

@@ -6,18 +6,20 @@ import asyncio
 import gc
 import sys
 import threading
-from collections import defaultdict, deque
+import weakref
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from inspect import getattr_static
 from itertools import chain
 from operator import attrgetter, is_
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from ringfence.testing.objects import module_of, of_class, own_dict, short
+from ringfence.testing.objects import attributes, module_of, of_class, own_dict, short
 from ringfence.testing.state import reading
 from ringfence.testing.state.project import Project
-from ringfence.testing.state.reading import CACHE_SIZE, PLAIN_IDS, Contents, Reader, Same
+from ringfence.testing.state.reading import CACHE_SIZE, PLAIN_IDS, Contents, Reader, Same, is_plain
 
 Variable: TypeAlias = tuple[int, str]  # The id of a module's namespace, and a name in it.
 Changes: TypeAlias = dict[str, str]  # From a path to what happened there.
@@ -36,7 +38,8 @@ class Picture:
     """Each object that the project's modules lead to, with what it held. It copies no object."""
 
     def __init__(self, project: Project) -> None:
-        self._loaded = sys.modules.copy()
+        self._loaded, self._loads = sys.modules.copy(), project.loads.copy()
+        self._project = project
         self._skipped: dict[int, set[str]] = {}
         passed = []
         for owner, name in project.allowed_attributes():
@@ -51,6 +54,7 @@ class Picture:
                 passed += (v for v in reading.read_namespace(namespace).values() if _is_data(v))
             elif self._modules.setdefault(id(namespace), name) == name:
                 namespaces.append(namespace)
+        self._homes = {name: self._loaded.get(name) for name in self._modules.values()}
         self._take(namespaces, {id(item) for item in passed})
         self._flat = self._referents()
 
@@ -92,16 +96,18 @@ class Picture:
         return flat
 
     def is_whole(self) -> bool:
-        """Whether no module has been loaded or replaced since."""
-        return self._loaded == sys.modules
+        """Whether no module has been loaded, reloaded or replaced since."""
+        return self._loaded == sys.modules and self._loads == self._project.loads
 
     def is_current(self) -> bool:
         """Whether nothing has changed. It runs after every test, so most of it is one C call."""
+        if not self._homes.items() <= sys.modules.items():  # A test put an earlier module back.
+            return False
         flat = self._referents()
         same = len(flat) == len(self._flat) and all(map(is_, flat, self._flat))
         for item, reader, old in self._polled if same else self._nodes.values():
             new = self._read(item, reader)
-            if old.keys() != new.keys() or not all(_alike(old[k], new[k]) for k in old):
+            if [*old] != [*new] or not all(map(_same, old.values(), new.values())):
                 return False
         self._flat = flat
         return True
@@ -119,7 +125,8 @@ class Picture:
                 if (old is _ABSENT or old is None) and _is_imported(key, name, new):
                     continue
                 path = f"{self._modules[key]}.{name}"
-                if changes := dict(self._differences(later, path, old, new, compared)):
+                reloaded = self._loads[key] != later._loads[key]
+                if changes := dict(self._differences(later, path, old, new, compared, reloaded)):
                     found[key, name] = changes
         return found
 
@@ -129,34 +136,54 @@ class Picture:
             yield from ((key, name) for name in names)
 
     def _differences(
-        self, later: Picture, start: str, old: Any, new: Any, compared: set[tuple[int, int]]
+        self,
+        later: Picture,
+        start: str,
+        old: Any,
+        new: Any,
+        compared: set[tuple[int, int]],
+        reloaded: bool,
     ) -> Iterator[tuple[str, str]]:
-        queue: deque[tuple[Any, Any, Any]] = deque([(start, old, new)])
+        """A reload makes every object anew, so then only text, numbers and flags can differ."""
+        queue: deque[tuple[Any, Any, Any, bool]] = deque([(start, old, new, False)])
         while queue:
-            path, old, new = queue.popleft()
+            path, old, new, in_library = queue.popleft()
+            if reloaded and old is new:  # It was not made anew: another module answers for it.
+                continue
             before, after = self._nodes.get(id(old)), later._nodes.get(id(new))
-            if before is None or after is None or not (old is new or _may_be_copy(before, after)):
-                if not _alike(old, new):
+            if not (before and after and _comparable(before, after, reloaded)):
+                counts = not reloaded or is_plain(new if old is _ABSENT else old)
+                if counts and not _alike(old, new):
                     yield _written(path), _verb(old, new)
             elif (id(old), id(new)) not in compared and id(old) not in self._modules:
                 compared.add((id(old), id(new)))
-                for place in before.contents | after.contents:
-                    a, b = (node.contents.get(place, _ABSENT) for node in (before, after))
-                    # A library's object fills its own attributes in on first use.
-                    lazy = before.reader in _OF_LIBRARIES and (a is _ABSENT or b is _ABSENT)
-                    if CACHE_SIZE in after.contents and not after.contents[CACHE_SIZE]:
+                was, now = before.contents, _under_old_keys(before.contents, after.contents)
+                # A library's cache reorders itself on each hit.
+                ordered = issubclass(type(old), OrderedDict) and not in_library
+                if ordered and _common_keys(was, now) != _common_keys(now, was):
+                    yield _written(path), "was reordered"
+                of_library = before.reader in _OF_LIBRARIES
+                for place in was | now:
+                    a, b = was.get(place, _ABSENT), now.get(place, _ABSENT)
+                    if CACHE_SIZE in now and not now[CACHE_SIZE]:
                         lazy = True  # An emptied cache fills again.
+                    elif a is not _ABSENT and b is not _ABSENT:
+                        lazy = False
+                    elif of_library or (reloaded and _is_object_key(place)):
+                        lazy = True  # A library's object fills its own attributes in on first use.
                     elif a is _ABSENT:
-                        lazy = lazy or later._is_implied(new, place, b)
-                    elif b is _ABSENT:
-                        lazy = lazy or self._is_implied(old, place, a)
+                        lazy = later._is_implied(new, place, b)
+                    else:
+                        lazy = self._is_implied(old, place, a)
                     if not lazy and (a is not b or id(a) in self._nodes):
-                        queue.append(((path, place), a, b))
+                        queue.append(((path, place), a, b, of_library))
 
     def _is_implied(self, item: object, place: object, value: object) -> bool:
         """Whether reading the place would give this value even if it were not there."""
         if issubclass(type(item), defaultdict) and type(place) is tuple:
             return (type(value) is int and not value) or self._is_hollow(value)
+        if type(value) is tuple and any(type(v) is weakref.ref and v() is None for v in value):
+            return True  # A signal drops a dead receiver only at its next use.
         return _is_inherited(item, place, value)
 
     def _is_hollow(self, item: object, depth: int = 3) -> bool:
@@ -191,21 +218,54 @@ def _is_inherited(item: Any, place: object, value: Any) -> bool:
     return inherited is value
 
 
-def _may_be_copy(before: _Node, after: _Node) -> bool:
-    """A test may restore state with an equal copy of it."""
+def _is_object_key(place: Any) -> bool:
+    return type(place) is tuple and type(place[0]) is Same
+
+
+def _under_old_keys(was: Contents, now: Contents) -> Contents:
+    """A copy of a dict or a set has new objects as keys, which equal those that are gone."""
+    with suppress(Exception):  # The keys' own code runs.
+        gone = {p[0].item: p for p in was if _is_object_key(p) and p not in now}
+        if gone:
+            added = (p for p in now if _is_object_key(p) and p not in was)
+            old = {p: gone.get(p[0].item, p) for p in added}
+            return {old.get(place, place): value for place, value in now.items()}
+    return now
+
+
+def _common_keys(contents: Contents, other: Contents) -> list[object]:
+    return [place for place in contents if type(place) is tuple and place in other]
+
+
+def _comparable(before: _Node, after: _Node, reloaded: bool) -> bool:
+    """Whether to compare what they hold. A test may restore state with an equal copy of it."""
+    if before.reader is not after.reader:  # As when its class's module has left `sys.modules`.
+        return False
+    if reloaded or before.item is after.item:
+        return True
     alike = type(before.item) is type(after.item) and _is_data(before.item)
     if before.reader is reading.read_all_collections:  # Such as headers, which are seen whole.
         return alike and bool(before.contents)
     return alike and before.reader is not reading.read_collections
 
 
-def _alike(old: Any, new: Any) -> bool:
-    cls = type(old)
-    if old is new or cls is not type(new):
+def _same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and is_plain(old) and old == new)
+
+
+def _alike(old: object, new: object, depth: int = 3) -> bool:
+    """For objects that are not watched. Their own code runs only once a test has replaced them."""
+    if old is new or type(old) is not type(new):
         return old is new
-    if reading.is_value(cls) or cls is MethodType or cls is BuiltinMethodType:
-        return bool(old == new)
-    return issubclass(cls, _LOCKS)  # An object that is made anew has a new lock.
+    with suppress(Exception):
+        # An object that is made anew has a new lock. An array's or a column's `==` is no bool.
+        if issubclass(type(old), _LOCKS) or (old == new) is True:
+            return True
+    if not depth or not _is_data(old) or of_class(type(old), "__eq__") is not object.__eq__:
+        return False
+    was, now = dict(attributes(old)), dict(attributes(new))
+    same_names = bool(was) and was.keys() == now.keys()
+    return same_names and all(_alike(was[name], now[name], depth - 1) for name in was)
 
 
 def _verb(old: object, new: object) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from inspect import getattr_static
 from pathlib import Path
@@ -34,6 +35,7 @@ class Project:
         self._packages = tuple(f"{name}." for name in packages)
         self._stdlib = Path(os.__file__).resolve().parent
         self._files: dict[str, bool] = {}
+        self.loads: Counter[int] = Counter()  # How often each namespace was filled, by its id.
 
     @classmethod
     def at(cls, root: Path) -> Self:

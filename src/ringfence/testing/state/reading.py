@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import array
 import asyncio
 import gc
@@ -10,11 +11,13 @@ import itertools
 import queue
 import sys
 import threading
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Container
+from configparser import RawConfigParser
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import _lru_cache_wrapper, partial
+from functools import _lru_cache_wrapper, partial, reduce
+from operator import or_
 from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -25,23 +28,18 @@ Contents: TypeAlias = dict[Any, Any]
 Reader: TypeAlias = Callable[[Any], Contents]
 PLAIN = frozenset((str, int, float, bool, bytes, complex, type(None)))
 COLLECTIONS = (dict, list, set, deque)
-_HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, threading.Event)
+_HOLDERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap, threading.Event)
 # Where a library keeps its user's values in a class of its own: `app.state`, `client.headers`.
 _FOR_USERS = ("state", "headers", "_headers", "cookies", "_cookies", "jar")
 _USERS_TYPES = (
     *("State", "Headers", "CaseInsensitiveDict"),
     *("Cookies", "CookieJar", "RequestsCookieJar"),
 )
-# Their objects never change, so equal ones are the same.
-_VALUES = (
-    *("datetime", "decimal", "fractions", "ipaddress", "pathlib", "re", "uuid"),
-    *("pydantic.networks", "pydantic.types", "pydantic_core", "yarl"),
-)
-_IN_VALUES = tuple(f"{name}." for name in _VALUES)
 CACHE_SIZE = "cache_info().currsize"
 MAX_ARRAY_BYTES = 2**20  # An array is copied after every test.
 # Python, test tools and ORMs make these on first use.
 _NOT_STATE = ("_hypothesis", "_sa_", "_abc_", "_pytest", "pytestmark")
+_SET_BY_DJANGO = ("client", "async_client", "atomics", "_pre_setup_ran_eagerly")  # For each test.
 
 
 class Same:
@@ -86,12 +84,14 @@ class Readers:
         if "logging" in modules or "unittest.mock" in modules or _RUNNERS & libraries:
             return None
         if modules[0] in self._modules:
+            if libraries and libraries <= _PYDANTIC:  # Another library's base has its own privates.
+                return _model
             return _public if libraries or "enum" in modules else read_all
         if cls is array.array or (modules[0], of_class(cls, "__name__")) == ("numpy", "ndarray"):
             return _array
         if issubclass(cls, (*COLLECTIONS, tuple, frozenset)):
             return read_items
-        if issubclass(cls, _HOLDERS):
+        if issubclass(cls, _HOLDERS) or _is_djangos_settings(cls):
             return _public if libraries else read_all
         if of_class(cls, "__name__") in _USERS_TYPES:
             return read_all_collections
@@ -102,6 +102,9 @@ class Readers:
 
 def read_items(item: Any) -> Contents:
     cls = type(item)
+    if issubclass(cls, OrderedDict):
+        with suppress(Exception):  # It hashes its keys again, and minds another thread's write.
+            return {(_key(key),): value for key, value in tuple(OrderedDict.items(item))}
     if issubclass(cls, dict):
         return {(_key(key),): value for key, value in tuple(dict.items(item))}
     for base in (list, tuple, deque, set, frozenset):
@@ -130,6 +133,8 @@ def read_namespace(namespace: Any) -> Contents:
 
 def read_class(cls: type) -> Contents:
     held = read_namespace(of_class(cls, "__dict__"))
+    if any(module_of(base) == "django.test.testcases" for base in of_class(cls, "__mro__")):
+        held = {name: value for name, value in held.items() if name not in _SET_BY_DJANGO}
     # The first query adds each `backref` to its class.
     return {n: v for n, v in held.items() if module_of(type(v)) != "sqlalchemy.orm.attributes"}
 
@@ -148,11 +153,27 @@ def read_all_collections(item: object) -> Contents:
 
 
 def _is_users(name: str, value: object) -> bool:
+    if name == "_wrapped":
+        return _is_djangos_settings(type(value))
     return name in _FOR_USERS and of_class(type(value), "__name__") in _USERS_TYPES
 
 
+def _is_djangos_settings(cls: type) -> bool:
+    return (module_of(cls), of_class(cls, "__name__")) == ("django.conf", "Settings")
+
+
 def _public(item: object) -> Contents:
-    return {k: v for k, v in read_all(item).items() if type(k) is not str or k[:1] != "_"}
+    held = read_all(item).items()  # Only `_name_` tells one member of an enum from the next.
+    return {k: v for k, v in held if type(k) is not str or k[:1] != "_" or k == "_name_"}
+
+
+def _model(model: object) -> Contents:
+    return reduce(or_, _model_tables(model), _public(model))
+
+
+def _model_tables(model: object) -> list[Contents]:
+    names = ("__pydantic_private__", "__pydantic_extra__")
+    return [table for name, table in attributes(model) if name in names and type(table) is dict]
 
 
 def _function(fn: FunctionType) -> Contents:
@@ -162,6 +183,8 @@ def _function(fn: FunctionType) -> Contents:
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
                 held[f"<closure>.{name}"] = cell.cell_contents
+    else:
+        held.pop("statistics", None)  # tenacity's record of the latest call.
     return held
 
 
@@ -187,14 +210,12 @@ def _memo(fn: Any) -> Contents:
     return held
 
 
-def is_value(cls: type) -> bool:
-    return id(cls) in PLAIN_IDS or f"{module_of(cls)}.".startswith(_IN_VALUES)
+def is_plain(value: object) -> bool:
+    return id(type(value)) in PLAIN_IDS
 
 
-def _key(key: Any) -> Any:
-    if type(key) is tuple:
-        return tuple(map(_key, key))
-    return key if is_value(type(key)) else Same(key)
+def _key(key: object) -> object:
+    return key if is_plain(key) else Same(key)
 
 
 def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
@@ -210,6 +231,8 @@ def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
         return (item, _FENCE)
     if reader in (read_all, _public):
         return (own_dict(item), item, _FENCE)
+    if reader is _model:
+        return (own_dict(item), item, *_model_tables(item), _FENCE)
     return None
 
 
@@ -217,7 +240,8 @@ def watched_parts(item: object, reader: Reader) -> tuple[Any, ...] | None:
 _FENCE = (object(),)
 # By id, since hashing a class can run its metaclass's code.
 PLAIN_IDS = frozenset(map(id, PLAIN))
-OF_DATA = (read_items, read_all, _public)
+OF_DATA = (read_items, read_all, _public, _model)
+_PYDANTIC = frozenset(("pydantic", "pydantic_settings"))
 _RUNNERS = frozenset(("_pytest", "hypothesis", "pluggy"))
 _READERS: tuple[tuple[Any, Reader | None], ...] = (
     (ModuleType, None),
@@ -229,6 +253,7 @@ _READERS: tuple[tuple[Any, Reader | None], ...] = (
     (partial, lambda fn: {"args": fn.args, "keywords": fn.keywords}),
     (MappingProxyType, lambda view: {"mapping": gc.get_referents(view)[0]}),
     (ContextVar, lambda var: {"get()": _current(var)}),
+    (RawConfigParser, lambda ini: {n: vars(ini).get(n) for n in ("_defaults", "_sections")}),
     (queue.Queue, lambda line: {"queue": vars(line).get("queue")}),
     (asyncio.Queue, lambda line: {"_queue": vars(line).get("_queue")}),
     (asyncio.Event, lambda event: {"is_set()": vars(event).get("_value")}),
