@@ -6,7 +6,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.services", "tests.released.tree"]
+pytest_plugins = ["tests.clock", "tests.services", "tests.released.tree"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

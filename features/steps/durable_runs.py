@@ -35,7 +35,7 @@ class Shop:
         steps = [ToolCall("refund", {"order": "7"}), lambda request: request.messages[-1].content]
         self.agent = Agent(tools=[refund], model=ScriptedModel(steps), name="support")
         self.store = open_store(self.url)
-        self.runs = DurableRuns(self.store, [self.agent], lease=0.5).sync
+        self.runs = DurableRuns(self.store, [self.agent], lease=0.5 if doomed else 30).sync
         self.ada = RequestContext(owner="ada")
 
 

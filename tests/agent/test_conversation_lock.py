@@ -16,6 +16,7 @@ from ringfence.models import ScriptedModel
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Key, journals
 from tests.agent.kit import Hang, results, scripted
+from tests.clock import steady
 from tests.released.tree import python
 
 PROMPTS = scripted(lambda r: ",".join(m.content for m in r.messages if m.is_prompt))
@@ -82,6 +83,7 @@ async def test_the_default_lock_is_ten_seconds_and_old_workers_read_three_hundre
     assert any_store.get("ada", "conversation", "c").data["lease"] == 0
 
 
+@steady
 async def test_a_slow_tool_keeps_the_lock_from_new_workers_and_old(any_store):
     async def slow():
         first = any_store.get("ada", "conversation", "c").data["lease"]
@@ -155,6 +157,7 @@ async def test_a_request_from_before_an_erase_starts_no_conversation():
 
 
 @pytest.mark.parametrize("then", ["run", "delete"])
+@steady
 async def test_a_store_that_stands_still_holds_up_no_deadline(monkeypatch, then):
     monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0)
     store, thaw = open_store("memory:"), asyncio.Event()

@@ -11,6 +11,7 @@ from ringfence import Agent, Budget, Hook, Message, RequestContext, ToolCall
 from ringfence.errors import ContextClosedError, ModelError, UsageError
 from ringfence.models import ModelReply
 from tests.agent.kit import Hang, last, results, scripted
+from tests.clock import steady
 
 ADD = ToolCall("add", {"a": 1, "b": 2})
 
@@ -88,6 +89,7 @@ async def test_a_stream_read_after_its_request_does_not_run():
     assert ctx.usage.turns == 0
 
 
+@steady
 async def test_an_unread_stream_still_meets_its_deadline():
     stream = scripted(ADD, "never").stream("go", ctx=RequestContext(budget=Budget(timeout=0.3)))
     await anext(stream)

@@ -16,6 +16,7 @@ from ringfence.errors import ContextClosedError, ToolError, UsageError
 from ringfence.models import failures
 from ringfence.models.client import admission
 from tests.assign.github_server import TOKEN, GitHubServer
+from tests.clock import steady
 from tests.support import in_threads
 
 ISSUE = Target("issue", 7)
@@ -166,6 +167,7 @@ async def test_a_wrong_token_is_not_repeated_in_the_error(server):
     assert "404: Not Found. Check" in await error_of(GitHub("octo/app"), Target("issue", 100))
 
 
+@steady
 async def test_a_silent_server_and_an_absent_one(server):
     release = threading.Event()
     server.script.append(release.wait)

@@ -22,6 +22,7 @@ from tests.cli.harness import (
     shown,
     start,
 )
+from tests.clock import steady
 from tests.models.server import Raw, Turn
 
 PRICED = ("--model", "openai:gpt-4o")
@@ -71,6 +72,7 @@ def test_a_limit_that_is_no_number_above_zero(model_server, flag, value):
     assert (result.exit_code, flag in result.stderr) == (2, True)
 
 
+@steady
 def test_the_timeout_is_for_each_file(model_server, make):
     make(*"ab")
     model_server.play(lambda r: Raw(end="hang") if shown(r)[0] == "a" else editing()(r))

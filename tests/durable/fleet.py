@@ -37,6 +37,11 @@ def read(ledger):
     return [json.loads(line) for line in lines]
 
 
+def hold(ledger):
+    """While this file exists, no call ends."""
+    return Path(f"{ledger}.hold")
+
+
 def clerk(ledger):
     """It looks and pays at once, has a sub-agent pay too, and then asks leave to refund."""
 
@@ -44,6 +49,8 @@ def clerk(ledger):
         async def act(ctx: RequestContext, key: CallKey, order: str):
             write(ledger, name, order, key, ctx.owner, ctx.document, trail.get())
             await asyncio.sleep(0.1)
+            while hold(ledger).exists():
+                await asyncio.sleep(0.02)
             if name == "look":
                 trail.set(f"{trail.get().rstrip('+')}+")
             return f"{name} {order}"
@@ -97,6 +104,7 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
     """Take the runs to their ends through the faults, check them, and say what happened."""
     with open_store(url) as store, ExitStack() as stack:
         runs, agent, quota = application(store, ledger, lease)
+        hold(ledger).touch()  # So that the first fault is sure to meet a call.
         workers = [stack.enter_context(worker(url, ledger, lease)) for _ in range(2)]
         places, ended, met = asyncio.Semaphore(at_once), {}, Counter()
 
@@ -113,7 +121,7 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
                 ended[number] = owner, chat, run
 
         async def in_mid_call():
-            seen = len(read(ledger))
+            seen = 0 if hold(ledger).exists() else len(read(ledger))
             while len(ended) < count:
                 for pid, *_ in read(ledger)[seen:]:
                     if busy := [one for one in workers if one.pid == pid]:
@@ -141,6 +149,7 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
                     victim.send_signal(signal.SIGCONT)
                 else:
                     await asyncio.to_thread(down()(lambda: None))
+                hold(ledger).unlink(missing_ok=True)
                 met[kind] += 1
 
         await asyncio.gather(chaos(), *map(client, range(count)))

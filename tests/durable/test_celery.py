@@ -79,7 +79,7 @@ def test_a_message_has_an_owner_and_an_id_and_nothing_of_the_request(site):
 def test_a_worker_finds_a_run_whose_message_was_lost_and_hands_one_over_as_it_stops(site, pool):
     lost = site.start("ada")
     assert site.broker.delete(site.queue)
-    with site.worker(pool) as worker:
+    with site.worker(pool, lease=60) as worker:
         assert site.finish(lost) == "paid for ada|sent"
         slow = site.start("bo", until="on leaving")
         wait_for(lambda: site.paid() == ["ada", "bo"])
@@ -93,7 +93,7 @@ def test_a_killed_workers_run_goes_on_elsewhere_and_pays_once(site):
     ctx = site.start("ada", until="never")
     with site.worker("prefork"):
         wait_for(site.paid)
-    with site.worker("threads"):
+    with site.worker("threads", lease=60):
         assert site.finish(ctx) == "The call was cancelled; outcome unknown.|sent"
     assert site.paid() == ["ada"]
 

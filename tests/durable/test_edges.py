@@ -18,6 +18,7 @@ from ringfence.errors import ConflictError, NotFoundError, StoreError, UsageErro
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Key, journals
 from ringfence.store.waits import unavailable
+from tests.clock import steady
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 
 ECHO = agent_of(said)
@@ -262,6 +263,7 @@ async def test_a_plain_run_whose_owner_is_erased_says_so(store):
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@steady
 async def test_an_outage_that_a_model_call_meets_ends_only_the_attempt(memory, nested):
     outages = [unavailable("The quota's store is down.")]
 

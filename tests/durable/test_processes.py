@@ -11,9 +11,11 @@ import pytest
 
 from ringfence import Budget, Conversation, ToolCall
 from ringfence.durable import DurableRuns
+from ringfence.durable.format import KIND
 from ringfence.errors import ConflictError
 from ringfence.store import open_store
 from ringfence.store.inner import Change, Key, journals
+from tests.clock import steady
 from tests.durable import fleet
 from tests.durable.kit import Gate, ada, agent_of, refunder, said
 from tests.services import until
@@ -31,17 +33,20 @@ async def test_runs_of_many_owners_outlive_kills_freezes_and_a_restart(database,
     assert found["outcomes unknown"] + found["repeated looks"], "No fault met a call under way."
 
 
-def test_a_dead_workers_run_goes_on_within_twice_the_lease(sql_url, tmp_path):
-    ledger, lease = tmp_path / "ledger", 2.0
+def test_a_dead_workers_run_is_due_within_twice_the_lease_and_goes_on(sql_url, tmp_path):
+    ledger, lease = tmp_path / "ledger", 1.0
+    fleet.hold(ledger).touch()
     with open_store(sql_url) as store, fleet.worker(sql_url, ledger, lease) as first:
         runs, agent, _ = fleet.application(store, ledger, lease)
         runs.sync.start(ada(values={fleet.trail: "go"}), agent, "go", id="r")
         until(lambda: fleet.read(ledger))
         first.kill()
-        killed = time.monotonic()
+        first.wait()
+        fleet.hold(ledger).unlink()
+        time.sleep(2 * lease)  # A slow machine only makes the lease lapse more surely.
+        assert not journals(store).read_sync(Key("ada", KIND, "r"))[0].held
         with runs.sync:
             until(lambda: fleet.read(ledger)[-1][0] != first.pid)
-            assert time.monotonic() - killed < 2 * lease
 
 
 async def copy_a_waiting_run(store, count):
@@ -175,6 +180,7 @@ def stoppable():
     return agent_of(ToolCall("forever"), said, tools=[forever]), entered, stopped
 
 
+@steady
 async def test_with_postgres_frozen_deadlines_and_cancellation_hold(fragile_postgres):
     """All at once, since each waits a moment for its last write. None may wait for the thaw."""
     parts = [stoppable() for _ in range(5)]

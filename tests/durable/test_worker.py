@@ -8,6 +8,7 @@ from ringfence.errors import StoreError
 from ringfence.store import open_store
 from ringfence.store.inner import journals
 from ringfence.testing import override_model
+from tests.clock import steady
 from tests.durable.kit import Gate, ada, agent_of, lapse, said
 
 ECHO = agent_of(said)
@@ -94,6 +95,7 @@ async def test_a_flood_leaves_room_for_another_owner_and_is_all_done(store):
     assert gate.calls == 30
 
 
+@steady
 async def test_a_run_that_keeps_killing_its_worker_is_given_up(memory):
     gate, agent = gated(idempotent=True)
     async with DurableRuns(memory, [agent], lease=0.4) as runs:
@@ -119,6 +121,7 @@ async def test_suspects_go_one_at_a_time(memory, monkeypatch):
     assert gate.calls == 1
 
 
+@steady
 async def test_a_worker_outlives_an_outage(memory, monkeypatch, caplog):
     failures, runs = asyncio.Semaphore(0), DurableRuns(memory, [ECHO], lease=0.1)
     await runs.start(ada(), ECHO, "go", id="r")

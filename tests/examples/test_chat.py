@@ -295,9 +295,10 @@ def test_a_hang_and_a_broken_answer_are_explained(serve, visit):
             raise ModelError("The secret host is down.", status=503)
         await asyncio.Event().wait()
 
-    ada = visit(serve(ScriptedModel([answer]), timeout=1.5)).sign_in("ada")
+    ada = visit(serve(ScriptedModel([answer]))).sign_in("ada")
     ada.send("Break")
     ada.shows("Break", "Half", "The model is not answering. Try again in a moment.")
+    ada = visit(serve(ScriptedModel([answer]), timeout=0.2)).sign_in("ada")
     ada.send("Hang")
     ada.says("The answer took too long.")
 

@@ -16,6 +16,7 @@ from fastapi.testclient import TestClient
 from ringfence import Agent, RequestContext, current_context
 from ringfence.integrations import job
 from ringfence.models import ScriptedModel
+from tests.clock import steady
 from tests.integrations.scheduled import nightly, spin
 from tests.integrations.servers import ROOT
 from tests.support import missing
@@ -103,6 +104,7 @@ def test_rq_and_its_timeout(redis_url):
         queue.delete()
 
 
+@steady
 async def test_arq(redis_url):
     try:
         from arq import Worker, create_pool

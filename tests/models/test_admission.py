@@ -12,6 +12,7 @@ from ringfence.models import Message, ModelSettings
 from ringfence.models.client import admission
 from ringfence.models.client.admission import Gate, Gates
 from ringfence.models.failures import Failure, spent_for
+from tests.clock import steady
 from tests.models.asking import ask
 from tests.models.server import Raw, Turn, chunk, error, sse
 
@@ -67,6 +68,7 @@ async def test_in_an_outage_a_call_does_not_wait_out_the_refusals_of_all_before_
     assert {failure.attempts for failure in await asyncio.wait_for(calls, 30)} == {2}
 
 
+@steady
 async def test_a_call_outwaits_a_slow_one_that_fills_the_server(server):
     server.play(crowd := Crowd(1, seconds=1.2))
     model = server.model(max_retries=1)
@@ -142,6 +144,7 @@ async def test_one_tenants_key_never_slows_anothers(server):
     assert (caught.value.code, len(server.requests)) == ("busy", 2)
 
 
+@steady
 async def test_the_longest_wait_counts_from_the_last_answer(monkeypatch):
     monkeypatch.setattr(admission, "LONGEST_QUEUE", 0.5)
     gate = Gate(1)

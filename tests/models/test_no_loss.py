@@ -25,6 +25,7 @@ from ringfence.models import (
 from ringfence.models.formats.chat_reply import ChatReader
 from ringfence.models.formats.thought import InlineThought
 from ringfence.models.formats.turn import Turn as Asked
+from tests.clock import steady
 from tests.models.asking import PROMPT, Watcher, add, ask, written
 from tests.models.server import Raw, Turn, chunk, error, framed, sse
 from tests.models.test_sse import cut, quick
@@ -99,6 +100,7 @@ async def test_only_progress_keeps_a_reply_alive(server, wire, beat):
         await ask(server.model(wire, idle_timeout=0.1, max_retries=0))
 
 
+@steady
 async def test_a_slow_reply_that_makes_progress_is_not_idle(server):
     events = Turn("x" * 40).events("openai")
     server.play(Raw([part for e in events for part in (sse([e]), lambda: asyncio.sleep(0.1))]))

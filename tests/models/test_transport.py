@@ -11,6 +11,7 @@ from ringfence.errors import ModelError, UsageError
 from ringfence.models import ModelSettings, OpenAIModel, failures
 from ringfence.models.failures import Failure
 from ringfence.models.formats import frames
+from tests.clock import steady
 from tests.models import server as fake
 from tests.models.asking import Watcher, ask
 from tests.models.server import KEY, FakeServer, Raw, Turn, chunk, error
@@ -148,6 +149,7 @@ async def test_a_broken_stream_is_an_error_once_shown(server, wire, end):
 
 @pytest.mark.parametrize("end", ["whole", "hang"])
 @pytest.mark.parametrize("tail", [b"", b'data: {"usa'])
+@steady
 async def test_a_finished_reply_needs_no_last_event(server, wire, end, tail):
     server.play(Raw(fake.sse(Turn(TEXT).events(wire)[:-1]) + tail, end=end))
     assert (await ask(server.model(wire, idle_timeout=0.2))).message.content == TEXT
@@ -167,6 +169,7 @@ async def test_a_silent_server_times_out(server, status):
         await ask(server.model(idle_timeout=0.05, max_retries=1))
 
 
+@steady
 async def test_a_stalled_handshake_times_out(server):
     # The plain server waits for the end of an HTTP head, so it never answers a TLS greeting.
     model = server.model(base_url=f"https://127.0.0.1:{server.port}", connect_timeout=0.02)
@@ -174,6 +177,7 @@ async def test_a_stalled_handshake_times_out(server):
         await ask(model)
 
 
+@steady
 async def test_a_slow_watcher_is_not_idle_time(server):
     waited = []
 
@@ -191,6 +195,7 @@ async def test_a_slow_watcher_is_not_idle_time(server):
     assert (await ask(server.model(idle_timeout=0.6), emit=emit)).message.content == "ab"
 
 
+@steady
 async def test_silence_after_a_slow_watcher_still_ends(server):
     server.play(Raw(fake.sse([chunk({"content": "a"})]), end="hang"))
     model = server.model(idle_timeout=0.2)

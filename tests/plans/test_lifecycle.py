@@ -23,6 +23,7 @@ from ringfence.plans import PlanLifecycle, records
 from ringfence.store import Write, open_store
 from ringfence.store.inner import Change, Key, journals
 from ringfence.store.journal import in_memory
+from tests.clock import steady
 from tests.services import until
 from tests.store.racing import meeting, together
 
@@ -324,6 +325,7 @@ def test_cancel_elsewhere_stops_the_run(desk, pool, delete):
     assert [p.status for p in desk.plans.list(desk.ctx)] == ([] if delete else ["cancelled"])
 
 
+@steady
 def test_queued_plans_keep_their_leases_with_no_thread_or_read_each(desk, pool, monkeypatch):
     gate, reads, threads = threading.Event(), [], threading.active_count()
     pool.submit(gate.wait, 30)
@@ -344,6 +346,7 @@ def test_queued_plans_keep_their_leases_with_no_thread_or_read_each(desk, pool, 
 
 
 @pytest.mark.parametrize("when", ["running", "queued", "next in line"])
+@steady
 def test_a_move_that_ignores_the_lease_stops_the_worker(desk, pool, when):
     gate = threading.Event()
     if when != "running":
@@ -458,6 +461,7 @@ def test_a_slow_look_at_the_plan_has_no_others_queued_behind_it(desk, pool, monk
     assert held[0] is True  # and not a new job
 
 
+@steady
 def test_a_worker_that_cannot_renew_its_lease_stops(desk, pool, caplog, monkeypatch):
     def down(*args, **kwargs):
         raise StoreError("down")

@@ -64,7 +64,7 @@ def test_eight_processes_make_one_run_and_one_new_version(site):
 
 
 def test_a_worker_is_cancelled_from_here_and_then_killed(site):
-    [worker] = site.start(1, "hang", lease=2)
+    [worker] = site.start(1, "hang", lease=4)
     cancelled, orphan = (site.plans.create(site.ctx, "Add a mark").id for _ in range(2))
     tell(worker, cancelled, orphan)
     assert [heard(worker), heard(worker)] == ["ran", "hanging"]

@@ -7,6 +7,7 @@ import pytest
 
 from ringfence._runtime.host import LoopHost
 from ringfence.errors import LimitError, UsageError
+from tests.clock import steady
 from tests.context.kit import in_fork, waits_for
 
 who = ContextVar("who", default=None)
@@ -34,6 +35,7 @@ def test_jobs_share_a_loop_and_nothing_else():
         host.submit(look)
 
 
+@steady
 def test_closing_waits_out_the_grace_and_then_cancels():
     host = LoopHost("t", grace=0.2)
     quick, slow = host.submit(asyncio.sleep, 0.01, "done"), host.submit(asyncio.sleep, 600)

@@ -97,17 +97,16 @@ def test_nothing_of_one_run_reaches_the_next():
         running = asyncio.get_running_loop()
         await running.run_in_executor(None, who.set, "ada")
         running.add_signal_handler(signal.SIGUSR1, log.append, "signal")
-        running.call_later(0.05, log.append, "timer")
+        held.append(running.call_later(600, log.append, "timer"))
         return running
 
     async def second():
-        await asyncio.sleep(0.1)
         running = asyncio.get_running_loop()
         return running, who.get(), await running.run_in_executor(None, who.get)
 
     kept = run_blocking(first())
     assert (log, signal.getsignal(signal.SIGUSR1)) == (["task", "generator"], signal.SIG_DFL)
-    assert (run_blocking(second()), len(log)) == ((kept, None, None), 2)
+    assert (run_blocking(second()), held[2].cancelled()) == ((kept, None, None), True)
 
 
 def test_a_run_knows_at_once_of_a_connection_that_closed_while_the_loop_stood_still():
@@ -214,13 +213,17 @@ from ringfence import Agent, ToolCall
 from ringfence.errors import UsageError
 from ringfence.models import ScriptedModel
 
+refused = []
+
 async def nap() -> None:
-    await asyncio.sleep(0.05)
+    while not refused:
+        await asyncio.sleep(0.005)
 
 def ask():
     try:
         return agent.run_sync("Go").output
     except UsageError as error:
+        refused.append(error)
         return "gevent" in str(error)
 
 agent = Agent(tools=[nap], model=ScriptedModel([ToolCall("nap"), "Done"]))

@@ -16,6 +16,7 @@ from ringfence.store.erasure import owner_mark
 from ringfence.store.inner import Change, Held, Key, Lease, journals
 from ringfence.store.journal import backend, heartbeat
 from ringfence.store.journal.heartbeat import Heartbeat
+from tests.clock import steady
 from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads
@@ -53,6 +54,7 @@ def stalled(store):
         go.set()
 
 
+@steady
 def test_a_lease_lasts_while_it_is_renewed_and_lapses_when_dropped(any_store):
     log, renewals = journals(any_store), []
     lease = take(any_store, 2.4, state="running")
@@ -67,6 +69,7 @@ def test_a_lease_lasts_while_it_is_renewed_and_lapses_when_dropped(any_store):
     take(any_store, 30).drop()
 
 
+@steady
 def test_a_short_lease_is_not_kept_waiting_by_a_long_one(lite):
     take(lite, 300)
     beat, renewed = journals(lite)._committers.get().heartbeat, threading.Event()
@@ -78,9 +81,10 @@ def test_a_short_lease_is_not_kept_waiting_by_a_long_one(lite):
 def test_a_renewal_finds_that_another_process_took_over(sql_url):
     lost = threading.Event()
     with open_store(sql_url) as here, open_store(sql_url) as there:
-        lease = take(here, 3, on_lost=lost.set)
+        lease = take(here, 300, on_lost=lost.set)
         take(there, 30, force=True)
-        assert lost.wait(2.5)  # before it would lapse
+        lease.renew_at = 0
+        assert lost.wait(30)
         assert lease.lost
 
 

@@ -15,6 +15,8 @@ from ringfence.errors import StoreError
 from ringfence.store import Write, open_store, postgres
 from ringfence.store.inner import Change, Key, journals
 from ringfence.store.journal import backend
+from tests.clock import steady
+from tests.services import until
 from tests.store.test_sql import raw
 from tests.support import in_threads
 
@@ -27,9 +29,12 @@ async def test_deadlines_hold_while_postgresql_is_frozen(fragile_postgres, monke
         log = journals(store)
         await log.commit(Change(key=KEY, lease=log.lease(KEY, 1, lost.set), take=True))
         with fragile_postgres.frozen():
+            # A commit that is still queued when its caller leaves is withdrawn, and this is not.
+            sent = asyncio.create_task(log.commit(Change(key=KEY, entries=["1"])))
+            await asyncio.to_thread(until, lambda: log._committers.get()._busy)
             # More than there are connections, so some wait for one, and some to connect.
             uses = [store.call(store.write, "ada", Write("k", "x", {})) for _ in range(30)]
-            uses += [log.commit(Change(key=KEY, entries=["1"])), log.read(KEY)]
+            uses += [sent, log.read(KEY)]
             limited = asyncio.gather(
                 *(asyncio.wait_for(u, 0.2) for u in uses), return_exceptions=True
             )
@@ -136,6 +141,7 @@ def test_a_worker_that_freezes_in_a_transaction_does_not_hold_the_others(postgre
         assert (outcomes, journals(other).read_sync(KEY)[1]) == ([None], ["0", "1"])
 
 
+@steady
 def test_behind_pgbouncer(pgbouncer_url):
     def rounds(owner):
         key = Key(owner, "run", "1")
