@@ -107,11 +107,14 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
         hold(ledger).touch()  # So that the first fault is sure to meet a call.
         workers = [stack.enter_context(worker(url, ledger, lease)) for _ in range(2)]
         places, ended, met = asyncio.Semaphore(at_once), {}, Counter()
+        spares = asyncio.Semaphore(0)  # A run waits for each fault, lest all end before it.
 
         async def client(number):
             owner, order = f"owner-{number % owners}", f"order-{number}"
             given = {"owner": owner, "document": f"{owner}/{order}", "values": {trail: order}}
             chat = f"chat-{number // owners // 6}" if number // owners % 3 == 0 else None
+            if number >= count - faults:
+                await spares.acquire()
             async with places, RequestContext(**given, quota=quota) as ctx:
                 await persistently(runs.start, ctx, agent, order, id=order, conversation=chat)
                 while (run := await persistently(runs.wait, ctx, order)).status == "waiting":
@@ -122,12 +125,12 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
 
         async def in_mid_call():
             seen = 0 if hold(ledger).exists() else len(read(ledger))
-            while len(ended) < count:
+            spares.release()
+            while True:
                 for pid, *_ in read(ledger)[seen:]:
                     if busy := [one for one in workers if one.pid == pid]:
                         return busy[0]
                 await asyncio.sleep(0.02)
-            return None
 
         async def chaos():
             kinds, chance = (
@@ -135,10 +138,9 @@ async def soak(url, ledger, *, count, owners, faults, at_once, lease, down=None)
                 random.Random(1),
             )
             for number in range(faults):
-                while len(ended) < (count - at_once) * number // faults:
+                while len(ended) < (count - max(at_once, faults)) * number // faults:
                     await asyncio.sleep(0.02)
-                if not (victim := await in_mid_call()):
-                    return
+                victim = await in_mid_call()
                 await asyncio.sleep(chance.random() * 0.2 * (number > 2))
                 if (kind := next(kinds)) == "kill":
                     victim.kill()
