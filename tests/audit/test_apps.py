@@ -25,8 +25,8 @@ FAULTS = {
     ],
     "run_registry": ["medium unbounded-registry run_registry._runs"],
     "handler_map": [
-        "medium unbounded-registry handler_map.Facade._services",
         "medium unlocked-cache handler_map.Facade._handler_map",
+        "medium unbounded-registry handler_map.Facade._services",
     ],
     "result_list": [
         "high shared-container result_list._results",

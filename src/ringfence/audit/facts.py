@@ -53,7 +53,7 @@ class Symbol:
     marks: set[str] = field(default_factory=set)
     hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
     parameters: Sequence[Value] = ()
-    results: Sequence[Value] = ()  # What a function's result is computed from.
+    results: Sequence[Value] = ()  # What a function's result, or a variable, is computed from.
     returns: Handles = ()  # The objects that its result may be.
     positions: Sequence[Handles] = ()  # The same, for each part of a tuple that it returns.
 

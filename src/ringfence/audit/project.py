@@ -3,9 +3,10 @@
 import gc
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from ringfence.audit.facts import Facts
@@ -73,7 +74,7 @@ def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: 
     result, program, scanner = Audit(), Program(), Scanner()
     facts, ignores, modules = Facts(), Ignores(), []
     tops = [Path(os.path.abspath(path)) for path in paths]
-    named = set(tops)
+    folder_roles = cache(partial(_folder_roles, frozenset(tops)))
     for file in python_files(tops, result.could_not_read, exclude):
         try:
             tree, comments = parse(file)
@@ -82,7 +83,7 @@ def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: 
         except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
             result.could_not_read(file, error)
             continue
-        module.marks.update(_roles(file, module.name, named))
+        module.marks.update(_roles(module.name.split(".")), folder_roles(file.parent))
         modules.append(module)
         result.read.add(file)
         ignores.add(file, comments)
@@ -92,14 +93,14 @@ def audit(paths: Iterable[Path], exclude: Callable[[Path], bool] = lambda path: 
     return result
 
 
-def _roles(file: Path, module: str, named: set[Path]) -> set[str]:
-    """Folders above the one that was named say nothing: it may be anywhere."""
-    top = next((folder for folder in (file, *file.parents) if folder in named), file)
-    folders = file.relative_to(top).parts[:-1]
-    names = {*module.split("."), *folders}
-    for at, name in enumerate(folders, 1):
-        if name in ("lib", "libs") and any(
-            top.joinpath(*folders[:at], n).exists() for n in _BUNDLED
-        ):
-            names.add("vendored")
+def _roles(names: Sequence[str]) -> set[str]:
     return {role for role, form in _ROLES if any(map(form.fullmatch, names))}
+
+
+def _folder_roles(tops: frozenset[Path], folder: Path) -> set[str]:
+    """Folders above the one that was named say nothing: it may be anywhere."""
+    top = next((each for each in (folder, *folder.parents) if each in tops), folder)
+    inside = [folder, *folder.parents][: len(folder.parts) - len(top.parts)]
+    libs = (each for each in inside if each.name in ("lib", "libs"))
+    bundles = any((each / name).exists() for each in libs for name in _BUNDLED)
+    return _roles([each.name for each in inside] + ["vendored"] * bundles)

@@ -3,7 +3,7 @@
 import re
 
 from ringfence.audit.facts import Symbol, Value
-from ringfence.audit.flow.phases import is_request
+from ringfence.audit.flow.phases import is_public, is_request
 
 # Frameworks build one of these and give it every request.
 _HOSTED = re.compile(
@@ -86,5 +86,5 @@ def serves(cls: Symbol) -> bool:
     """Whether it is built with no request and then handed one, as a view's mixin is not."""
     if cls.refs or cls.short.endswith("Mixin") or {"get", "post", "dispatch"} & cls.members.keys():
         return False
-    public = (each for name, each in cls.members.items() if name[0] != "_" or name == "__call__")
+    public = filter(is_public, cls.members.values())
     return any("async" in each.marks and any(map(is_request, each.parameters)) for each in public)

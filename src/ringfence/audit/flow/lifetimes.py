@@ -54,6 +54,7 @@ class Lifetimes:
         self._kept: dict[object, Write] = {}
         self._held: dict[Symbol, list[Symbol]] = defaultdict(list)
         self._own: dict[Symbol, Life] = {}
+        self._changing: dict[Symbol, int] = {}
         self._family: dict[Symbol, Life] = {}
         for call in facts.calls:
             if call.name in _MAKE_ONE and call.arguments:
@@ -173,10 +174,27 @@ class Lifetimes:
         made = (call for each in self._family_of(owner) for call in self._sites.get(each, ()))
         return not (self._graph.callers.get(owner) or next(made, None))
 
-    def may_be_shared(self, symbol: Symbol) -> bool:
-        """False for a view's mixin, and for a class that makes a copy of itself for each use."""
-        owner = symbol.parent or symbol
-        return not (owner.short.endswith("Mixin") or any(map(_COPIES.search, owner.members)))
+    def is_for_one_use(self, cls: Symbol) -> bool:
+        """Whether it is a view, a form or a record, a mixin of one, or is copied for each use."""
+        record = any("per-use" in each.marks for each in self._graph.program.lineage(cls))
+        brief = record or cls.short.endswith("Mixin") or self.is_named_as_brief(cls)
+        return brief or self._copies_itself(cls)
+
+    def _copies_itself(self, cls: Symbol) -> bool:
+        """Whether it makes a new one of itself, as for each run."""
+        lineage = self._graph.program.lineage(cls)
+        copiers = [call.scope for call in self._sites.get(cls, ()) if call.scope.parent is cls]
+        copiers += [each for c in lineage for each in c.members.values() if "cloned" in each.marks]
+        return any(_COPIES.search(each.short) for each in copiers)
+
+    def changing(self, cls: Symbol) -> int:
+        """How many of its attributes change after it is built."""
+        if cls not in self._changing:
+            self._changing[cls] = sum(
+                any(type(use) is Write and use.scope.short not in CONSTRUCTORS for use in each.uses)
+                for each in cls.inner.values()
+            )
+        return self._changing[cls]
 
     def is_a_callback(self, method: Symbol) -> bool:
         """Whether a framework calls it, to tell a long-lived object of each request's steps."""
@@ -212,10 +230,8 @@ class Lifetimes:
             return Life.SHORT
         if any("per-use" in each.marks for each in lineage) and Life.LONG not in lives:
             return Life.SHORT
-        copiers = [call.scope for call in sites if call.scope.parent is cls]
-        copiers += [each for c in lineage for each in c.members.values() if "cloned" in each.marks]
-        if any(_COPIES.search(each.short) for each in copiers):
-            return Life.UNKNOWN  # It makes a new one of itself, as for each run.
+        if self._copies_itself(cls):
+            return Life.UNKNOWN
         if Life.LONG in lives:
             if lives <= {Life.LONG, Life.LIKELY}:
                 return Life.LONG

@@ -18,18 +18,13 @@ from ringfence.audit.facts import (
     parameters_in,
 )
 from ringfence.audit.finding import Step, place
-from ringfence.audit.flow.ambient import ambient
+from ringfence.audit.flow.ambient import ambient, asks
 from ringfence.audit.flow.calls import CallGraph, filling
 from ringfence.audit.flow.conventions import PER_REQUEST
 from ringfence.audit.flow.lifetimes import Life, Lifetimes
 from ringfence.audit.flow.phases import IDENTITY, Caller, Phases, is_data, is_installed, says_who
 from ringfence.audit.flow.spread import Trail, spread
 
-_AMBIENT_CALL = re.compile(
-    r"get_(http_(headers|request)|access_token|current_(user|request|tenant|org\w*|account))"
-    r"|get_(jwt(_identity)?|language|locale)"
-    r"|Ask(User|File)Message|chat_input|file_uploader"
-)
 _OF_A_REQUEST = re.compile(r"(?i)user|tenant|request|session|token|auth|header")
 # What a view, a handler or a serializer inherits from its framework.
 _OF_A_HANDLER = frozenset(
@@ -174,13 +169,15 @@ class Origins:
         elif not symbol and isinstance(root, Value) and _OF_A_HANDLER.intersection(use.ref[:1]):
             bases = self._graph.program.type_names(root.scope.parent or root.scope)
             text = f"self.{use.ref[0]}" if any(map(PER_REQUEST.search, bases)) else text
-        if text and use.scope.kind == "function":
+        if text and use.scope.kind != "class":
             return Origin(Caller.REQUEST, f"{text}, in {use.scope.name}", use.scope, use.line), ()
         if symbol and "instance" in symbol.marks:
             # A client that is built with a token is built for each of its holders.
             most = Life.LIKELY if IDENTITY.fullmatch(symbol.short.strip("_")) else Life.UNKNOWN
             if self._lifetimes.of_variable(symbol) <= most:
                 return None, [symbol]
+        if symbol and symbol.parent in self._phases.scripts and symbol.kind != "function":
+            return None, symbol.results
         return None, ()
 
     def _result(self, call: Call) -> tuple[Origin | None, Iterable[_Node]]:
@@ -190,7 +187,7 @@ class Origins:
         origin, text = None, f"{call.name}(), in {call.scope.name}"
         if call.name in _UNIQUE and caller:
             origin = Origin(min(caller, Caller.UNSEEN), text, call.scope, call.line)
-        elif not call.targets and _AMBIENT_CALL.fullmatch(call.name):
+        elif asks(call):
             origin = Origin(Caller.REQUEST, text, call.scope, call.line)
         if call.made or len(call.targets) != 1 or call in self._graph.guessed:
             return origin, call.inputs

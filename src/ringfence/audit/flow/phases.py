@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
 
-from ringfence.audit.facts import CONSTRUCTORS, Facts, Symbol, Value
-from ringfence.audit.flow.ambient import ambient
+from ringfence.audit.facts import CONSTRUCTORS, Call, Facts, Symbol, Use, Value
+from ringfence.audit.flow.ambient import ambient, asks
 from ringfence.audit.flow.calls import CallGraph
 
 
@@ -81,6 +81,29 @@ def sets_up(function: Symbol) -> bool:
     return bool(_HOOK.search(function.short)) and function.short not in CONSTRUCTORS
 
 
+def is_working(function: Symbol) -> bool:
+    """Whether it computes a result or waits, where a setter would only store its argument."""
+    chains = any(not ref and root.kind == "self" for root, ref in function.returns)
+    if chains or "property" in function.marks or function.short in CONSTRUCTORS:
+        return False
+    works = function.marks & {"awaits", "yields"}
+    return bool(works) or any(each.inputs for each in function.results)
+
+
+def is_block(function: Symbol) -> bool:
+    """Whether it opens a `with` block."""
+    return "one-context" in function.marks or function.short in ("__enter__", "__aenter__")
+
+
+def is_public(function: Symbol) -> bool:
+    return function.short[0] != "_" or function.short == "__call__"
+
+
+def is_entry(function: Symbol) -> bool:
+    """Whether a user may call it to have a piece of work done."""
+    return is_public(function) and is_working(function) and any(map(is_data, function.parameters))
+
+
 def is_data(parameter: Value) -> bool:
     return parameter.kind == "parameter" and not _names(_PART, parameter)
 
@@ -89,8 +112,11 @@ def is_installed(parameter: Value, kept_as: str = "") -> bool:
     """Whether it is all that a plain setter takes, and is what an application builds once."""
     function = parameter.scope
     alone = sum(each.kind == "parameter" for each in function.parameters) == 1
-    service = _names(_SERVICE, parameter) or bool(_SERVICE.fullmatch(kept_as))
-    return alone and service and not function.results
+    return alone and is_a_part(parameter, kept_as) and not function.results
+
+
+def is_a_part(parameter: Value, kept_as: str) -> bool:
+    return _names(_SERVICE, parameter) or bool(_SERVICE.fullmatch(kept_as))
 
 
 def _names(form: re.Pattern[str], parameter: Value) -> bool:
@@ -124,12 +150,13 @@ class Phases:
                 self._roots[function] = level
             own = (self.entering(each) for each in function.parameters if each.kind == "parameter")
             levels[max([level, *own])].append(function)
-        reads = (use for use in facts.uses if type(use.root) is Symbol and ambient(use))
-        levels[Caller.REQUEST] += [
-            use.scope
-            for use in reads
-            if use.scope.kind == "function" and "test" not in use.scope.module.marks
-        ]
+        reads = [use for use in facts.uses if type(use.root) is Symbol and ambient(use)]
+        asking: list[Use | Call] = [*(call for call in facts.calls if asks(call)), *reads]
+        self._asking = {each.scope for each in asking if each.scope.kind == "function"}
+        # A top level that reads its request is run again for each one, as Streamlit's is.
+        self.scripts = {each.scope for each in asking if each.scope.kind == "module"}
+        served = (use.scope for use in reads if use.scope.kind == "function")
+        levels[Caller.REQUEST] += [each for each in served if "test" not in each.module.marks]
         self.has_requests = bool(levels[Caller.REQUEST])
         self.serving: dict[Symbol, Caller] = {}
         for level in Caller.REQUEST, Caller.LIKELY, Caller.UNSEEN:
@@ -227,6 +254,16 @@ class Phases:
             if not use.ref
         )
 
+    def is_early(self, function: Symbol) -> bool:
+        """Whether it looks like start-up code, and no request is seen to run it."""
+        served = self.serving.get(function) == Caller.REQUEST
+        return not served and (function in self.starting or sets_up(function))
+
+    def is_a_listener(self, method: Symbol) -> bool:
+        """Whether its object registers it with a library, which calls it for everyone."""
+        early = (use.scope.short in CONSTRUCTORS or sets_up(use.scope) for use in method.uses[:20])
+        return any(early) and not self._graph.callers.get(method)
+
     def entering(self, parameter: Value) -> Caller:
         """What comes in through a parameter, other than by the calls that can be seen."""
         function, name = parameter.scope, parameter.name
@@ -251,6 +288,8 @@ class Phases:
     def at_import(self, scope: Symbol, also: frozenset[str] = frozenset(), depth: int = 3) -> bool:
         """Whether this code runs only while modules load, or inside the methods named in `also`."""
         name = scope.short
+        if scope in self._asking:
+            return False
         if scope.kind != "function" or "decorator" in scope.marks:
             return True
         if name in also or name in _AT_IMPORT:

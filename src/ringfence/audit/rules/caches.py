@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ringfence.audit.facts import (
     CONSTRUCTORS,
@@ -11,12 +10,13 @@ from ringfence.audit.facts import (
     Call,
     Source,
     Symbol,
+    Use,
     Value,
     Write,
     parameters_in,
     values_in,
 )
-from ringfence.audit.finding import Finding, Step, finding, place
+from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
@@ -58,7 +58,7 @@ def leak(
     if partial and (symbol, (KEY,)) in returned:
         sure = (unseen or says_whose(write.inputs, by_secret=False)) and not says_whose(write.keys)
         severity = "high" if sure else "medium"
-        return Leak(store, severity, 2 * caller + 1, way, readers, "incomplete-key")
+        return Leak(store, severity, way, readers, "incomplete-key")
     owner = symbol.parent
     if owner and owner.kind == "class" and "instance" not in symbol.marks:
         # Each request makes its own instance, and takes the class's table for its own.
@@ -70,8 +70,8 @@ def leak(
             and (life == Life.SHORT or (life < Life.LONG and not state.is_lazy(write)))
         ):
             sure = caller > Caller.UNSEEN and life == Life.SHORT and not write.method
-            return Leak(store, "high" if sure else "medium", 2 * caller, way, readers)
-    return Leak(store, "medium", 2 * caller, way, readers, "incomplete-key") if partial else None
+            return Leak(store, "high" if sure else "medium", way, readers)
+    return Leak(store, "medium", way, readers, "incomplete-key") if partial else None
 
 
 def filled_by_calls(analysis: Analysis) -> Iterator[Finding]:
@@ -149,21 +149,18 @@ def keeps_result(analysis: Analysis, function: Symbol) -> bool:
     return "cached" in function.marks
 
 
-def memoized(analysis: Analysis, functions: list[Symbol]) -> Iterator[Finding]:
+def memoized(analysis: Analysis, functions: list[Symbol]) -> Iterator[Leak]:
     """Those whose result depends on the current request, and not on an argument."""
     for function in functions:
-        way, name = analysis.origins.of(function.results), function.name
+        way = analysis.origins.of(function.results)
         if way and way.is_ambient and "test" not in function.module.marks:
-            callers = analysis.graph.callers.get(function, [])
-            severity = "high" if "by-arguments" in function.marks else "medium"
-            made = finding(
-                "incomplete-key", severity, name, function, [way.origin], callers, weight=8
+            write = Write(function, (), "rebind", way.origin.line, way.origin.scope, 0, 0)
+            write.inputs, write.guessed = function.results, "by-arguments" not in function.marks
+            calls = analysis.graph.callers.get(function, [])
+            readers = [Use(function, (), "read", each.line, each.scope, 0, 0) for each in calls]
+            yield Leak(
+                Store(write, function, (), Life.LONG), "high", way, readers, "incomplete-key"
             )
-            kept = Step("kept", f"kept in the cache of {name}", place(function))
-            read = [
-                Step("read", f"read by {c.scope.name}, for any request", place(c)) for c in callers
-            ]
-            yield replace(made, flow=(*way.steps(), kept, *read[:1]))
 
 
 def pages(analysis: Analysis) -> Iterator[Finding]:

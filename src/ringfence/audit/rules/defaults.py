@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ringfence.audit.facts import EACH, ITEMS, WRAP, Symbol, Write
+from ringfence.audit.facts import EACH, ITEMS, WRAP, Ref, Symbol, Write
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules.shapes import State
 
 _OF_A_CALLER = re.compile(r"(^|_)(id|uuid|nonce|state)$")
@@ -24,32 +25,33 @@ def of_a_context(analysis: Analysis, state: State, handed: list[Write]) -> Itera
 
 
 def handed_out(analysis: Analysis) -> Iterator[Finding]:
-    """An empty default argument that is stored where others will fill it."""
+    """A shared container that goes, with no full copy, to code that will take it for its own."""
+    serving, resolve = analysis.phases.serving, analysis.program.resolve
     for use in analysis.facts.uses:
-        if isinstance(use, Write) and use.symbol and use.scope in analysis.phases.serving:
-            for root, ref in use.same:
+        if type(use) is Write and use.symbol and use.scope in serving:
+            for table, rest in (resolve(*each) for each in use.same):
                 if (
-                    isinstance(root, Symbol)
-                    and ref in ((), (WRAP,))
-                    and root.marks >= {"default", "blank"}
+                    table
+                    and table is not use.symbol
+                    and _is_to_be_filled(analysis, use, table, rest)
                 ):
-                    private = not use.ref and use.symbol.short[0] == "_"
-                    if not private and not analysis.aliases.is_unused_default(root):
-                        yield finding(
-                            "shared-container", "medium", root.name, root, [use], [], weight=1
-                        )
-
-
-def copied(analysis: Analysis) -> Iterator[Finding]:
-    """A template's empty containers are there to be filled, and its shallow copies share them."""
-    writes = (use for use in analysis.facts.uses if type(use) is Write and use.symbol)
-    for use in writes:
-        for root, ref in use.same if use.scope in analysis.phases.serving else ():
-            if ref[-2:] == (EACH, WRAP) or (type(root) is Symbol and use.keys):
-                table, rest = analysis.program.resolve(root, ref)
-                shared = table and "template" in table.marks and "instance" not in table.marks
-                if table and shared and rest in ((), (EACH, WRAP)) and table is not use.symbol:
                     yield finding("shared-container", "medium", table.name, table, [use], [], 3)
+    for call in analysis.facts.calls:
+        # A function that is only known at run time, such as a user's hook, may change it.
+        hook = any(to.kind != "call" and ref[-1:] == (EACH,) for to, ref in call.same)
+        given = (same for each in call.arguments for same in each.same) if hook else ()
+        for table, rest in (resolve(*each) for each in given if call.scope in serving):
+            if table and not rest and table.kind == "container" and is_single(table):
+                yield finding("shared-container", "medium", table.name, table, [call], [], 3)
+
+
+def _is_to_be_filled(analysis: Analysis, use: Write, table: Symbol, rest: Ref) -> bool:
+    """Whether it is an empty default argument, or a template that has empty containers in it."""
+    if table.marks >= {"default", "blank"} and rest in ((), (WRAP,)):
+        private = not use.ref and use.symbol and use.symbol.short[0] == "_"
+        return not (private or analysis.aliases.is_unused_default(table))
+    kept = rest == (EACH, WRAP) or (not rest and bool(use.keys))
+    return kept and "template" in table.marks and "instance" not in table.marks
 
 
 def made_once(analysis: Analysis) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Gathers what the rules say about each variable into one finding, with the value's path."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -13,18 +13,17 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import Caller
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules import caches, counters, defaults, libraries, suspects, threads, timing
+from ringfence.audit.rules import caches, defaults, lent, libraries, suspects, threads, timing
 from ringfence.audit.rules.leaks import Judge
 from ringfence.audit.rules.proof import is_proven
-from ringfence.audit.rules.scripts import typed_in
 from ringfence.audit.rules.shapes import Shape, State
+from ringfence.audit.rules.signs import weigh
 from ringfence.audit.rules.stores import Leak, Store, stores
 
 _WARN_ONCE = re.compile(r"(?i)warn|logged$")
 _OF_A_LEAK = ("global-rebound", "shared-container", "unlocked-cache")
-_ASIDE = frozenset({"example", "vendored"})
 _OF_A_SET = ("add", "discard", "remove", "clear")
-_TEARS_DOWN = re.compile(r"_?a?(stop|close|shutdown|cleanup|disconnect)")
+_SWAP = "swap-and-restore"
 _Key = tuple[Symbol, str]
 
 
@@ -39,14 +38,25 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     found = list(stores(analysis))
     cached = [each for each in analysis.facts.functions if _is_one_cache(analysis, each)]
     inputs = [*(each.write.inputs for each in found), *(each.results for each in cached)]
-    inputs += (each.write.conditions for each in found if each.life == Life.LONG)
+    inputs += (each.write.conditions for each in found if each.life > Life.SHORT)
     analysis.origins.trace(source for each in inputs for source in each)
     leaks: dict[_Key, list[Leak]] = defaultdict(list)
     judge = Judge(analysis, state_of)
+    tried: Counter[Symbol] = Counter()  # Each try reads all of a variable's uses.
     for store in found:
-        early = analysis.phases.at_import(store.write.scope)
-        if leak := (None if early else judge.leak(store)) or _set_once(analysis, store):
-            leaks[_key(store)].append(leak)
+        scope = store.write.scope
+        early = scope.kind == "function" and analysis.phases.at_import(scope)
+        leak = (None if early else judge.leak(store)) or _set_once(analysis, store)
+        unsure = not early and (not leak or leak.severity == "low") and tried[store.symbol] < 30
+        if unsure and timing.is_toggled(analysis, store):
+            leak = Leak(store, "medium", None, analysis.readers.of(store.symbol, ()), _SWAP)
+        elif unsure and suspects.may_last(analysis, store):
+            tried[store.symbol] += 1
+            leak = suspects.leak(analysis, store, state_of(store.symbol)) or leak
+        if leak:
+            leaks[_key(leak.store)].append(leak)
+    for leak in caches.memoized(analysis, cached):
+        leaks[_key(leak.store)].append(leak)
     for swapped, restored in timing.swaps(analysis):
         leak = _swap(analysis, swapped, restored)
         if not state_of(leak.store.symbol).is_safe:
@@ -54,18 +64,21 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     for leak in chain.from_iterable(leaks.values()):
         if leak.severity == "high" and not is_proven(analysis, leak, state_of(leak.store.symbol)):
             leak.severity = "medium"
-    yield from suspects.beside(analysis, found, leaks.values(), state_of)
+    yield from lent.changed(analysis, {(each.write.scope, each.write.line) for each in found})
     written = (use.symbol for use in analysis.facts.uses if isinstance(use, Write) and use.symbol)
     for symbol in dict.fromkeys(written):
         if symbol.kind in ("value", "container", "object", "alias"):
             state = state_of(symbol)
             if shape := state.shape():
                 own = leaks.pop((symbol, symbol.name), [])
+                name = symbol.name
                 yield (
-                    _leak(symbol.name, own, state, shape) if own else _race(analysis, state, shape)
+                    _leak(analysis, name, own, state, shape)
+                    if own
+                    else _race(analysis, state, shape)
                 )
     for (symbol, name), some in leaks.items():
-        yield _leak(name, some, state_of(symbol), None)
+        yield _leak(analysis, name, some, state_of(symbol), None)
     handed: dict[Symbol, list[Write]] = defaultdict(list)
     for store in found:
         if store.way:
@@ -75,11 +88,8 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
             yield from defaults.of_a_context(analysis, state_of(symbol), handed[symbol])
         if "remembers" in symbol.marks:
             yield from libraries.remembered(analysis, symbol)
-    yield from counters.per_run(analysis, state_of)
     yield from defaults.handed_out(analysis)
-    yield from defaults.copied(analysis)
     yield from defaults.made_once(analysis)
-    yield from caches.memoized(analysis, cached)
     yield from caches.pages(analysis)
     yield from caches.keyed_by_hand(analysis)
     yield from caches.filled_by_calls(analysis)
@@ -87,7 +97,6 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
     yield from libraries.pushed(analysis)
     yield from libraries.drawn(analysis)
     yield from libraries.left_on_connections(analysis)
-    yield from typed_in(analysis)
     yield from threads.unreset(analysis)
     yield from threads.left_active(analysis)
     yield from timing.late_counts(analysis)
@@ -122,7 +131,7 @@ def _set_once(analysis: Analysis, store: Store) -> Leak | None:
         and analysis.graph.callers.get(scope)
         and scope not in analysis.phases.serving
     ):
-        return Leak(store, "low", 0, None, analysis.readers.of(store.symbol, ()))
+        return Leak(store, "low", None, analysis.readers.of(store.symbol, ()))
     return None
 
 
@@ -134,13 +143,23 @@ def _swap(analysis: Analysis, swapped: Write, restored: Write) -> Leak:
     store = Store(swapped, symbol, swapped.ref if swapped.symbol else (), Life.LONG)
     way, readers = analysis.origins.of(swapped.inputs), analysis.readers.of(symbol, swapped.ref)
     readers.sort(key=lambda use: use.scope is swapped.scope)
-    if "async" in swapped.scope.marks and restored.restores:
-        return Leak(store, "high", 8, way, readers, "swap-and-restore")
-    return Leak(store, "medium", 7 if restored.awaits else 5, way, readers, "swap-and-restore")
+    # A context manager's swap lasts as long as its caller's block.
+    calls = (
+        analysis.graph.callers.get(swapped.scope, ()) if restored.yields > swapped.yields else ()
+    )
+    waits = any("awaits" in call.scope.marks and not call.lock for call in calls)
+    sure = restored.restores and (waits or "async" in swapped.scope.marks)
+    return Leak(store, "high" if sure else "medium", way, readers, _SWAP)
 
 
-def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Finding:
-    best = min(leaks, key=lambda each: (SEVERITIES.index(each.severity), -each.weight))
+def _leak(
+    analysis: Analysis, name: str, leaks: list[Leak], state: State, shape: Shape | None
+) -> Finding:
+    worst = min(leaks, key=lambda each: SEVERITIES.index(each.severity)).severity
+    alike = [each for each in leaks if each.severity == worst][:10]
+    weights = [weigh(analysis, each.store, state) + 4 * bool(each.rule) for each in alike]
+    weight = max(weights)
+    best = alike[weights.index(weight)]
     symbol, store = state.symbol, best.store
     if is_single(symbol):
         rule = "shared-container" if store.ref else "global-rebound"
@@ -148,9 +167,7 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
         rule = "shared-instance" if "instance" in symbol.marks else "shared-container"
     if shape and shape.rule in _OF_A_LEAK and not (store.way or store.ref[1:]):
         rule = shape.rule
-    if any(each.rule == "swap-and-restore" and each.severity == best.severity for each in leaks):
-        rule = "swap-and-restore"
-    rule = best.rule or rule
+    rule = _SWAP if any(each.rule == _SWAP for each in leaks) else best.rule or rule
     writes = [*(state.writes if name == symbol.name else ()), *(each.store.write for each in leaks)]
     reads = state.reads if shape else best.readers
     severity = best.severity
@@ -158,8 +175,6 @@ def _leak(name: str, leaks: list[Leak], state: State, shape: Shape | None) -> Fi
         severity = "low"
     elif shape and severity == "low" and any(u.op == "count" for u in shape.causes):
         severity = shape.severity
-    weight = best.weight - 6 * bool(store.write.scope.module.marks & _ASIDE)
-    weight -= 4 * bool(not best.way and _TEARS_DOWN.fullmatch(store.write.scope.short))
     made = finding(rule, severity, name, symbol, writes, reads, weight=weight)
     return replace(made, flow=tuple(_path(best, name)), also=shape.rule if shape else "")
 
@@ -195,7 +210,8 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     # One function leaves a request's value for another to collect, under a key that may repeat.
     takers = {use.scope for use in state.drops if use.method == "pop"}
     collected = bool(caller and takers - {use.scope for use in shape.causes if use.op == "grow"})
-    weight = serving + caller + 4 * collected - 2 - 6 * bool(symbol.module.marks & _ASIDE)
+    causes = (Store(use, symbol, use.ref, Life.LONG) for use in shape.causes[:5])
+    weight = max((weigh(analysis, each, state) for each in causes), default=0) + 4 * collected - 4
     if severity == "medium" and all(use.method in _OF_A_SET for use in state.writes):
         weight -= 3  # A set, as of running tasks, gives nobody a value.
     return finding(

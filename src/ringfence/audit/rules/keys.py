@@ -25,6 +25,7 @@ _SECRET = re.compile(
     r"(\w+_)?(secret|password|auth|headers|cookies|jwt|apikey|(access|secret)_key(_id)?|claims)"
     r"|(client|workspace|team)_id|org|organi[sz]ation|account|viewer|roles?|permissions"
 )
+_UNIQUE = re.compile(r"(key|id|hash|code|state)$")
 # These change what an answer holds.
 _NARROWS = re.compile(
     r"(\w+_)?(filters?|params|scopes?|schema|namespace|collection|model|context|history|prompt|id)"
@@ -41,17 +42,18 @@ def omits_the_locale(write: Write) -> bool:
     return any(each.name in ("lang", "language", "locale", "timezone") for each in left)
 
 
-def is_lossy(write: Write) -> bool:
-    """Whether callers who ask for different things can have the same key."""
+def is_lossy(write: Write, is_a_cache: bool) -> bool:
+    """Whether different callers, or those who ask for different things, can have the same key."""
     values = values_in(write.keys)
-    if any(each.name == PREFIX or _is_an_address(each) for each in values):
+    if is_a_cache and any(each.name == PREFIX or _is_an_address(each) for each in values):
         return True
     used = {each for each in values if each.kind == "parameter"}
+    if not used or any(_UNIQUE.search(each.name) for each in used) or says_whose(write.keys):
+        return False
     left = (each for each in parameters_in(write.inputs) - used if each.scope is write.scope)
-    whole = any(each.name.endswith(("key", "id", "hash")) for each in used)
-    whole = whole or says_whose(write.keys)
-    computed = any(type(root) is Call for root, _ in write.same)
-    return bool(used) and computed and not whole and any(map(_narrows, left))
+    if is_a_cache and any(type(root) is Call for root, _ in write.same):
+        return any(map(_narrows, left))
+    return any(PERSON.fullmatch(each.name) for each in left)
 
 
 def _narrows(parameter: Value) -> bool:

@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import pairwise
 
-from ringfence.audit.facts import EACH, ITEMS, Call, Symbol, Value, Write, is_named, parameters_in
+from ringfence.audit.facts import (
+    EACH,
+    ITEMS,
+    SLOT,
+    Call,
+    Symbol,
+    Value,
+    Write,
+    parameters_in,
+)
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
-from ringfence.audit.flow.phases import Caller, is_request, sets_up
-from ringfence.audit.rules.notes import is_working
-from ringfence.audit.rules.stores import Store
+from ringfence.audit.flow.phases import is_public, is_request, is_working
 
 MOST = 4  # The weight of a finding that rests on form alone stays under that of a path.
 _A_CLIENT = re.compile(r"(\w*_)?(client|session|api|http)")
@@ -22,36 +29,10 @@ _REUSED = re.compile(
 )
 
 
-def serves(analysis: Analysis, function: Symbol) -> bool:
-    """Whether it may run for a request, and shows no sign of being start-up code."""
-    serving = analysis.phases.serving.get(function, Caller.NONE)
-    if not serving or "property" in function.marks or sets_up(function):
-        return False
-    early = function in analysis.phases.starting and serving < Caller.REQUEST
-    return not (early or function.module.marks & {"example", "command", "test"})
-
-
-def is_public(function: Symbol) -> bool:
-    return function.short[0] != "_" or function.short == "__call__"
-
-
-def is_passed(analysis: Analysis, store: Store) -> bool:
-    """Whether a shared object is handed to the writer while a request is served."""
-    calls = [node.call for node in store.way.nodes() if node.call] if store.way else []
-    served = all(serves(analysis, each.scope) for each in calls)
-    return bool(calls) and served and store.write.root.kind == "parameter"
-
-
-def is_borrowed(analysis: Analysis, store: Store) -> bool:
-    """Whether it changes options that its object was handed, and that their owner goes on using."""
-    symbol = store.symbol
-    if len(store.ref) != 1 or store.ref[0] not in ITEMS or not _REUSED.fullmatch(symbol.short):
-        return False
-    kept = (same for use in symbol.uses[:50] if type(use) is Write for same in use.same)
-    taken = (to for to, ref in kept if isinstance(to, Value) and to.kind == "parameter" and not ref)
-    calls = (analysis.graph.passed(each) for each in taken if each.scope.short == "__init__")
-    given = (same for some in calls for _, each in islice(some, 20) for same in each.same)
-    return "instance" in symbol.marks and any(map(is_named, given))
+def _serves(analysis: Analysis, function: Symbol) -> bool:
+    """Whether it may run for a request."""
+    aside = "property" in function.marks or function.module.marks & {"example", "command", "test"}
+    return function in analysis.phases.serving and not (aside or analysis.phases.is_early(function))
 
 
 def changed(analysis: Analysis, placed: set[tuple[Symbol, int]]) -> Iterator[Finding]:
@@ -63,7 +44,7 @@ def changed(analysis: Analysis, placed: set[tuple[Symbol, int]]) -> Iterator[Fin
         root = use.root
         if not isinstance(root, Value) or root in seen or use.in_place or use.restores or use.lock:
             continue
-        if (weight := _weight(analysis, use, root)) is not None and serves(analysis, use.scope):
+        if (weight := _weight(analysis, use, root)) is not None and _serves(analysis, use.scope):
             seen.add(root)
             name = ".".join((use.scope.name, root.name, *(s for s in use.ref if s not in ITEMS)))
             yield finding("shared-container", "medium", name, use, [use], [], weight)
@@ -92,16 +73,20 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
     if "handler" in scope.marks or PER_REQUEST.search(root.name.title()):
         return None  # It is made for each request.
     holder = [each for each in (root.name, *use.ref[:-1]) if each not in ITEMS][-1]
-    service = is_built_once(root) and not use.method and parameters_in(use.inputs) - {root}
-    if not (service or _REUSED.fullmatch(holder)):
-        return None
+    others = bool(parameters_in(use.inputs) - {root})
+    named = bool(_REUSED.fullmatch(holder) or (is_built_once(root) and not use.method and others))
     if (root, ()) in scope.returns or not is_working(scope):
         return None
     # A shallow copy, as `**options` is, has the caller's own items.
     nested = (use.aliased or root.hint == ("*",)) and len(use.ref) > 1 and EACH not in use.ref
-    if not (nested or (is_public(scope) and (root.optional or not graph.callers.get(scope)))):
+    offered = is_public(scope) and (root.optional or not graph.callers.get(scope))
+    # What is filled, though it may be left out, is not there to carry a result back.
+    filled = use.ref[1:] == () and (
+        use.ref == (SLOT,) or use.method in ("append", "extend", "insert")
+    )
+    if not ((nested or offered) if named else filled and offered and root.optional):
         return None
-    return 2 * (nested + root.optional + bool(parameters_in(use.inputs) - {root})) - 3
+    return nested + root.optional + others + 2 * named - 1
 
 
 def _makes(function: Symbol) -> bool:

@@ -17,17 +17,12 @@ from ringfence.audit.facts import (
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import PERSON, Caller, is_a_kind, is_request, sets_up
+from ringfence.audit.flow.phases import PERSON, Caller, is_a_kind, is_request, is_working, sets_up
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules.leaks import is_personal, passers
-from ringfence.audit.rules.notes import is_working
+from ringfence.audit.rules.leaks import passers
 from ringfence.audit.rules.shapes import POOLING, State
-from ringfence.audit.rules.stores import SETTINGS, Leak, Store
+from ringfence.audit.rules.stores import SETTINGS, Leak, Store, is_content, is_personal
 
-# What a caller works on, as opposed to how the program is set up.
-_CONTENT = re.compile(
-    r"(?i)doc|file|message|query|prompt|text|request|session|context|current|active|(\b|_)id\b"
-)
 # Whoever passes such a key may have put the caller in it, or have made it for one caller.
 _WHOLE_KEY = re.compile(r"\w*cache_key|state|nonce")
 # Frameworks give such names to proxies for the current request's own objects.
@@ -166,7 +161,7 @@ def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
     owner = symbol.parent if "instance" in symbol.marks else None
     if scope.short in CONSTRUCTORS and not owner:
         return False
-    content = any(map(_CONTENT.search, (symbol.short, getattr(way.nodes[0], "name", ""))))
+    content = is_content(leak.store, way)
     later, waits = analysis.readers.after(write, leak.readers, passers(way))
     # The caller comes back for its value, after an await or in another function.
     read_back = waits or any(use.scope is not scope for use in later)

@@ -79,6 +79,7 @@ class State:
             for each in (symbol, symbol.parent)
             if each and each.kind in ("object", "class")
             for name in program.type_names(each)
+            if not name.endswith("Queue") or name not in {c.short for c in program.lineage(each)}
         )
 
     @property

@@ -1,77 +1,84 @@
-"""Severity: how much is known that the place is shared, and that the value is one request's."""
+"""How much a write looks like a leak: a sum of plain signs, which ranks it within its severity.
 
-from dataclasses import dataclass
+The weights are rounded from a fit to the leaks in `benchmarks/audit_leaks.toml`.
+"""
 
+from ringfence.audit.facts import KEY, Use, parameters_in
+from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.origins import NEAR
-from ringfence.audit.flow.phases import Caller
+from ringfence.audit.flow.origins import NEAR, is_exported
+from ringfence.audit.flow.phases import (
+    Caller,
+    is_block,
+    is_data,
+    is_entry,
+    is_public,
+    is_request,
+    is_working,
+)
+from ringfence.audit.rules.shapes import POOLING, State
+from ringfence.audit.rules.stores import Store, is_personal
 
 
-@dataclass(frozen=True, slots=True)
-class Signs:
-    life: Life
-    for_users: bool  # Nothing in the project makes the object.
-    shareable: bool  # Nothing in its class says that each use has its own.
-    caller: Caller
-    distance: int  # How far the value came.
-    personal: bool  # It identifies someone.
-    setting: bool  # It is an option or a listener, which an unseen caller most likely gives once.
-    waits: bool  # The request awaits, and then reads it back.
-    reused: bool  # The request reads it back.
-    handed: bool  # It does so in another function.
-    read: bool  # Another request could read it.
-    working: bool  # The writer does a piece of work, and is no mere setter.
-    staged: bool  # The writer readies the object for another method's work.
-    merged: bool  # It writes through a local name, as if that were a copy.
-    buffered: bool  # It is added to a text that the writer goes on to read.
-    stacked: bool  # It is pushed, and later popped.
-    lazy: bool  # Only the first caller writes it.
-    pooled: bool  # It is added to what others wrote.
-    communal: bool  # It is meant for all.
+def weigh(analysis: Analysis, store: Store, state: State) -> int:
+    """Under zero, the form of a write is not enough to report it."""
+    signs = *_of_the_place(analysis, store), *_of_the_call(analysis, store, state)
+    return sum(weight for weight, shown in signs if shown) - 2
 
-    @property
-    def weight(self) -> int:
-        more = 2 * self.caller + self.personal + 2 * self.waits + self.handed + self.read
-        more += 2 * (self.staged and self.life < Life.LONG)
-        more -= 2 * (self.setting and self.caller == Caller.UNSEEN and not self.working)
-        return more - 3 * self.pooled - (Life.LONG - self.life) - (self.distance > NEAR)
 
-    def of_a_global(self) -> str:
-        doubtful = self.caller == Caller.UNSEEN and (self.distance > 1 or self.setting)
-        return "medium" if self.communal or doubtful else "high"
+def _of_the_place(analysis: Analysis, store: Store) -> list[tuple[int, object]]:
+    write, symbol, lifetimes = store.write, store.symbol, analysis.lifetimes
+    keys = store.ref[:-1] if write.method in POOLING or write.op == "shrink" else store.ref
+    signs: list[tuple[int, object]] = [
+        (3, store.life > Life.UNKNOWN),
+        (1, store.life == Life.LONG),
+        (1, store.is_disguised),
+        (-4, KEY in keys and not store.is_disguised),
+        (-5, write.scope.module.marks & {"example", "vendored"}),
+        (-2, "command" in write.scope.module.marks),
+    ]
+    if owner := store.owner:
+        offered = is_exported(owner) or lifetimes.is_for_users(symbol)
+        signs += [
+            (-1, True),  # Most objects are one caller's.
+            (2, lifetimes.is_a_service(owner)),
+            (-1, not offered),
+            (-2, store.life == Life.SHORT and not analysis.phases.is_a_listener(write.scope)),
+            (-3, lifetimes.changing(owner) > 5),  # With so much state, it is one job's.
+        ]
+    return signs
 
-    def of_an_attribute(self) -> str:
-        """Empty for no finding. Most objects are one caller's, so this asks for more."""
-        life, caller = self.life, self.caller
-        if self.communal or not self.read:
-            return ""
-        weak = caller == Caller.UNSEEN or self.pooled or (life < Life.LONG and not self.personal)
-        if self.distance > NEAR and weak:
-            plain = caller == Caller.REQUEST and not (self.pooled or self.lazy)
-            plain |= self.personal and not self.pooled
-            return "medium" if (self.buffered or plain) and life > Life.UNKNOWN else ""
-        if life == Life.UNKNOWN:
-            sure = caller == Caller.REQUEST or self.personal
-            scratch = self.working and (self.waits or self.handed or caller == Caller.REQUEST)
-            left = self.shareable and self.distance <= 1 and (self.personal or self.staged)
-            found = ((self.waits and sure) or scratch or left) and not (self.pooled or self.lazy)
-            return "medium" if found or (self.merged and self.working) else ""
-        if self.pooled:
-            if life == Life.LONG and (caller > Caller.UNSEEN or self.reused):
-                return "high"
-            own = self.stacked or (self.working and (self.reused or self.merged))
-            return "medium" if caller == Caller.REQUEST or own else ""
-        if self.lazy:
-            if life == Life.LONG and (caller == Caller.REQUEST or self.personal):
-                return "high"
-            return "medium" if caller > Caller.UNSEEN else ""
-        if life == Life.LONG:
-            if caller > Caller.UNSEEN or self.handed or self.waits:
-                return "high"
-            return "medium" if self.reused or self.working or self.staged else "low"
-        direct = self.distance <= 1 and (self.personal or caller == Caller.REQUEST)
-        sure = (self.waits or direct) if self.for_users else (self.waits and direct)
-        if sure and caller > Caller.UNSEEN:
-            return "high"
-        plausible = self.reused or self.working or self.staged or self.personal
-        return "medium" if caller > Caller.UNSEEN or plausible else ""
+
+def _of_the_call(analysis: Analysis, store: Store, state: State) -> list[tuple[int, object]]:
+    write, scope, phases = store.write, store.write.scope, analysis.phases
+    way, readers = analysis.origins.of(write.inputs), analysis.readers.of(store.symbol, store.ref)
+    used, lazy = is_used(analysis, store, readers), state.is_lazy(write) and write.op != "shrink"
+    called = any(use.scope.short == "__call__" for use in (write, *readers[:20]))
+    return [
+        (2, way or write.op == "shrink" or any(map(is_data, parameters_in(write.inputs)))),
+        (1, way and way.distance <= 1),
+        (-1, way and way.distance > NEAR),
+        (1, is_personal(store, way)),
+        (1, (way and way.caller == Caller.REQUEST) or any(map(is_request, scope.parameters))),
+        (1, phases.serving.get(scope, Caller.NONE) > Caller.UNSEEN),
+        (2, called or phases.is_a_listener(scope) or analysis.lifetimes.is_a_callback(scope)),
+        (1, is_entry(scope) or is_block(scope)),
+        (1, "async" in scope.marks),
+        (1, "yields" in scope.marks),
+        (2, used),
+        (1, not (store.ref or write.sometimes or lazy)),  # Every call starts it afresh.
+        (-1, lazy),
+        (-1, not (used or is_working(scope))),
+        (-1, not (used or is_public(scope))),
+        (-3, phases.is_early(scope)),
+    ]
+
+
+def is_used(analysis: Analysis, store: Store, readers: list[Use]) -> bool:
+    """Whether the call goes on to read it, or it is a step that its class's work always takes."""
+    scope = store.write.scope
+    if analysis.readers.after(store.write, readers, [])[0]:
+        return True
+    calls = (each for each in analysis.graph.callers.get(scope, [])[:20] if not each.sometimes)
+    doers = (each.scope for each in calls if each.scope.parent is scope.parent and not each.lock)
+    return bool(readers) and any(map(is_entry, doers))

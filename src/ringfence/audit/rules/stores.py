@@ -18,18 +18,23 @@ from ringfence.audit.facts import (
     Value,
     Write,
     holds_container,
+    is_named,
 )
 from ringfence.audit.flow import aliases, declared
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import Way
-from ringfence.audit.flow.phases import Caller
+from ringfence.audit.flow.phases import IDENTITY, Caller, is_working
 from ringfence.audit.rules.libraries import setters
 
 # The keys of these name settings, so every request writes the same ones.
 SETTINGS = re.compile(
     r"(?i)(headers|cookies|params|environ|^globals|kwargs|options|defaults|attrs|^initial|extra_context|__dict__)$"
+)
+# What a caller works on, as opposed to how the program is set up.
+_CONTENT = re.compile(
+    r"(?i)doc|file|message|query|prompt|text|request|session|context|current|active|(\b|_)id\b"
 )
 _STORES = ("rebind", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
@@ -44,15 +49,51 @@ class Store:
     way: aliases.Way | None = None  # How the writer came by the object, if not by its name.
     of_class: bool = False  # It is reached through `self`, but belongs to the class.
 
+    @property
+    def owner(self) -> Symbol | None:
+        """The class, if each of its instances has its own."""
+        return self.symbol.parent if "instance" in self.symbol.marks and not self.of_class else None
+
+    @property
+    def is_disguised(self) -> bool:
+        """Whether the writer changes it under another name, and so may take it for its own."""
+        renamed = self.write.aliased or (self.way and self.write.symbol is not self.symbol)
+        return bool(self.ref and (renamed or self.of_class))
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether it is disguised, and is no empty table that is there for calls to fill."""
+        symbol, holder = self.symbol, self.symbol.parent or self.symbol
+        given = "blank" not in symbol.marks or "default" in symbol.marks
+        of_class = self.of_class or bool(holder.kind == "class" and self.way and not self.owner)
+        return self.is_disguised and (of_class or (given and symbol.kind == "container"))
+
+    @property
+    def is_only_set(self) -> bool:
+        """Whether the writer does no work but to keep an argument."""
+        scope = self.write.scope
+        sets = not (self.ref or is_working(scope) or scope.short in CONSTRUCTORS)
+        return sets and any(to in scope.parameters and not ref for to, ref in self.write.same)
+
 
 @dataclass(slots=True, eq=False)
 class Leak:
     store: Store
     severity: str
-    weight: int
     way: Way | None
     readers: list[Use]  # The one that shows the leak best comes first.
     rule: str = ""  # Set where the kind of variable does not decide it.
+
+
+def is_personal(store: Store, way: Way | None) -> bool:
+    """Whether the name of the value, or of where it is kept, says that it identifies someone."""
+    names = (each.strip("_") for each in (store.symbol.short, *store.ref[-1:]))
+    return bool(way and way.personal) or any(map(IDENTITY.fullmatch, names))
+
+
+def is_content(store: Store, way: Way) -> bool:
+    """The same, for names that say that it is what a caller works on."""
+    return any(map(_CONTENT.search, (store.symbol.short, getattr(way.nodes[0], "name", ""))))
 
 
 def stores(analysis: Analysis) -> Iterator[Store]:
@@ -79,8 +120,8 @@ def _stores(analysis: Analysis) -> Iterator[Store]:
     writes = [
         use
         for use in (*writes, *setters(analysis))
-        if use.scope.kind == "function" and "test" not in use.scope.module.marks
-        if use.op in _STORES or use.method == "concat" or not use.symbol or _may_leave_a_note(use)
+        if use.scope.kind == "function" or _leaves_a_script(analysis, use)
+        if "test" not in use.scope.module.marks
         if not use.symbol or use.symbol.kind in _VARIABLES
         if not (use.ref and use.ref[-1].startswith("__")) and not _calls_a_setter(use)
         if not (use.symbol and use.aliased and use.ref and aliases.is_constant(use.symbol))
@@ -128,9 +169,14 @@ def _stores(analysis: Analysis) -> Iterator[Store]:
             by_name = "inherited" in symbol.marks and symbol.short != "base_fields"
             write = replace(use, guessed=True) if by_name else use
             yield Store(write, symbol, use.ref, Life.LONG, of_class=True)
-        elif unknown and not building and life_of(symbol) < Life.LIKELY and _is_lent(use, symbol):
+        elif (
+            unknown
+            and not building
+            and life_of(symbol) < Life.LIKELY
+            and _is_lent(analysis, use, symbol)
+        ):
             ref = tuple(SLOT if each == KEY else each for each in use.ref)
-            yield Store(replace(use, method="guess"), symbol, ref, Life.LIKELY)
+            yield Store(replace(use, method="guess", aliased=True), symbol, ref, Life.LIKELY)
         elif not (building and "instance" in symbol.marks and not use.ref[1:]):
             yield Store(use, symbol, use.ref, life_of(symbol))
 
@@ -189,41 +235,30 @@ def _passes_itself(analysis: Analysis, root: Value) -> Symbol | None:
     return None
 
 
-def _is_lent(use: Write, symbol: Symbol) -> bool:
-    """Whether it changes the settings of an object that its constructor was only lent."""
+def _is_lent(analysis: Analysis, use: Write, symbol: Symbol) -> bool:
+    """Whether it changes what its constructor was only lent, and the owner goes on using."""
     steps = [each for each in use.ref if each not in ITEMS]
     merges = use.aliased and use.method == "update"
-    if not (merges or any(SETTINGS.search(each) or each == "auth" for each in steps[:1])):
-        return False
-    if "inherited" in symbol.marks:
+    if "inherited" in symbol.marks or not use.ref:
         return merges and bool(steps)
-    given = (same for each in symbol.uses[:50] if isinstance(each, Write) for same in each.same)
-    return any(
-        isinstance(root, Value) and root.kind == "parameter" and root.scope.short == "__init__"
-        for root, ref in given
+    kept = (same for each in symbol.uses[:50] if isinstance(each, Write) for same in each.same)
+    taken = [
+        root
+        for root, ref in kept
+        if isinstance(root, Value) and root.kind == "parameter" and root.scope.short == "__init__"
         if not ref and not PER_REQUEST.search(root.name.title())
-    )
+    ]
+    if merges or any(SETTINGS.search(each) or each == "auth" for each in steps[:1]):
+        return bool(taken)
+    calls = (islice(analysis.graph.passed(each), 20) for each in taken if not use.ref[1:])
+    given = (same for some in calls for _, each in some for same in each.same)
+    return use.method == "update" and any(map(is_named, given))
 
 
-def takes_an_option(use: Write) -> bool:
-    """Whether it pops from an object's settings, as if they were a copy."""
-    named = use.symbol and SETTINGS.search(use.symbol.short)
-    return (
-        use.method == "pop"
-        and (use.aliased or not use.inputs)
-        and len(use.ref) == 1
-        and bool(named)
-    )
-
-
-def _may_leave_a_note(use: Write) -> bool:
-    return (
-        bool(use.conditions)
-        or use.method == "clear"
-        or takes_an_option(use)
-        or (use.op == "count" and (use.given or "compares" in use.scope.marks))
-        or (use.op == "reset" and not use.ref)
-    )
+def _leaves_a_script(analysis: Analysis, use: Write) -> bool:
+    """Each run of a script has variables of its own, but shares what it imports."""
+    shared = use.symbol and ("outside" in use.symbol.marks or use.symbol.module is not use.scope)
+    return use.scope in analysis.phases.scripts and bool(shared)
 
 
 def _calls_a_setter(use: Write) -> bool:

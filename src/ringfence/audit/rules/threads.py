@@ -41,22 +41,22 @@ def leak(analysis: Analysis, store: Store, state: State, way: Way) -> Leak | Non
     if not sure and (lazy or not readers):
         return None  # It is the thread's own connection or buffer.
     if _in_a_task(analysis, write, 1) and sure and store.life > Life.UNKNOWN:
-        return Leak(store, "high", 2 * way.caller, way, readers, _IN_TASK)
+        return Leak(store, "high", way, readers, _IN_TASK)
     if any(_in_a_task(analysis, use, 3) for use in (write, *readers[:20])):
-        return Leak(store, "medium", 2 * way.caller + 1, way, readers, _IN_TASK)
+        return Leak(store, "medium", way, readers, _IN_TASK)
     if way.distance > NEAR:
         return None
     clearers = _clearers(analysis, store, state)
     if not clearers:  # A request that skips the write gets the value of the thread's last one.
         skipped = sure and (write.conditions or lazy) and KEY not in store.ref
         severity = "high" if skipped and store.life > Life.UNKNOWN else "medium"
-        return Leak(store, severity, 2 * way.caller, way, readers, _NOT_CLEARED)
+        return Leak(store, severity, way, readers, _NOT_CLEARED)
     if not any("finally" in each.marks or each.short == "__exit__" for each in clearers):
-        return Leak(store, "medium", 2 * way.caller, way, readers, _NOT_CLEARED)
+        return Leak(store, "medium", way, readers, _NOT_CLEARED)
     # A `with` block that is left to the project's users may be in one of their coroutines.
     blocks = (each for each in clearers if "yields" in each.marks or each.short == "__exit__")
     if any(each.short == "__exit__" or each.short[0] != "_" for each in blocks):
-        return Leak(store, "medium", 2 * way.caller, way, readers, _IN_TASK)
+        return Leak(store, "medium", way, readers, _IN_TASK)
     return None
 
 
@@ -153,4 +153,4 @@ def left_active(analysis: Analysis) -> Iterator[Finding]:
         serving = analysis.phases.serving.get(call.scope, Caller.NONE)
         if serving and "async" not in call.scope.marks and any(a.inputs for a in call.arguments):
             shown = f"{'.'.join(name[-2:])}() in {call.scope.name}"
-            yield finding(_NOT_CLEARED, "medium", shown, call, [call], [], weight=serving)
+            yield finding(_NOT_CLEARED, "medium", shown, call, [call], [], weight=2 * serving)

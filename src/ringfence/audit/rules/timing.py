@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ringfence.audit.facts import (
     CONSTRUCTORS,
@@ -22,6 +23,7 @@ from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.phases import is_request
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules.shapes import POOLING
+from ringfence.audit.rules.stores import Store
 
 # They give a generator one context to run in, from its first step to its last.
 _ONE_CONTEXT = ("isolated", "contextmanager", "asynccontextmanager", "Depends")
@@ -92,6 +94,17 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
                 shared = analysis.aliases.of((use.root, use.ref[:-1]))
                 if shared or not (own or called or is_request(use.root)):
                     yield swapped, use
+
+
+def is_toggled(analysis: Analysis, store: Store) -> bool:
+    """Whether a coroutine calls a setter, waits, and then calls it again to undo that."""
+    scope = store.write.scope
+    plain = not store.ref and any(to in scope.parameters for to, _ in store.write.same)
+    calls = analysis.graph.callers.get(scope, [])[:50] if plain and store.life == Life.LONG else []
+    return any(
+        a.scope is b.scope and a.awaits < b.awaits and not a.lock and "finally" in a.scope.marks
+        for a, b in pairwise(calls)
+    )
 
 
 def _names_a_setting(key: Value) -> bool:

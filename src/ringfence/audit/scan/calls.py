@@ -26,7 +26,7 @@ from ringfence.audit.scan.syntax import LOCK, dotted, is_container, is_fixed, pa
 _GROW = frozenset({"add", "append", "appendleft", "extend", "insert", "setdefault", "update"})
 _EDIT = frozenset({"difference_update", "move_to_end", "reverse", "rotate", "sort"})
 _CHANGES = _GROW | SHRINK | _EDIT
-_TAKE_ONE = ("add", "append", "extend", "update")  # With more, it is not a container's method.
+_TAKE_ONE = ("add", "append", "extend", "remove", "update")  # With more, it is no container's.
 _COPIES = frozenset({"copy", "dict", "enumerate", "list", "reversed", "set", "sorted", "tuple"})
 _PICKS = frozenset({"choice", "max", "min", "next"})
 _CLONES = frozenset({"copy", "deepcopy", "model_copy", "replace"})

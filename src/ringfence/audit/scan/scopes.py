@@ -169,7 +169,7 @@ class Scopes:
             frame.names[name] = value if value.name == name else _renamed(value, name)
         elif name not in owner.members or owner.members[name].kind == "value":
             symbol = owner.members[name] = define(owner, name, node, value.line)
-            symbol.hint = value.hint
+            symbol.hint, symbol.results = value.hint, (value,)
             if value.kind == "import":
                 symbol.kind, symbol.refs = "alias", [value.same[0][1]]
 

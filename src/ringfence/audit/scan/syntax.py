@@ -38,11 +38,7 @@ def dotted(node: ast.AST | None) -> Ref:
 
 
 def last_name(node: ast.AST | None) -> str:
-    if type(node) is ast.Call:
-        node = node.func
-    if type(node) is ast.Subscript:
-        node = node.value
-    return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""
+    return (dotted(node) or ("",))[-1]
 
 
 def hinted(node: ast.expr | None) -> Ref:
