@@ -43,8 +43,8 @@ class Symbol:
     uses: list[Use] = field(default_factory=list)
     # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign, given
     # NAME (a container, as that keyword), guessed, inherited, instance, mutable-default, nested
-    # (its items are containers), new-id, object-default, or-container, outside, remembers,
-    # template (one item is an empty container), weak.
+    # (its items are containers), new-id, object-default, or-container, outside,
+    # own-default (a factory makes it), remembers, template (one item is an empty container), weak.
     # Modules: command, example, package, test. Functions: unkeyed NAME (left out of a cache's key),
     # app-factory, async, awaits, clock, cloned, decorator, compares, factory, finally,
     # holds-context, holds-token, loops, returned, yields, and what the scanner reads from their

@@ -53,6 +53,7 @@ class Lifetimes:
         self._sites = graph.sites
         self._kept: dict[object, Write] = {}
         self._held: dict[Symbol, list[Symbol]] = defaultdict(list)
+        self._parts: dict[Symbol, list[Symbol]] = defaultdict(list)  # Made as their fields.
         self._own: dict[Symbol, Life] = {}
         self._changing: dict[Symbol, int] = {}
         self._family: dict[Symbol, Life] = {}
@@ -82,6 +83,9 @@ class Lifetimes:
             for attribute in cls.inner.values():
                 if attribute.hint and (part := graph.class_in(attribute)):
                     self._held[part].append(cls)
+            for field in cls.members.values():
+                if "own-default" in field.marks and (part := graph.class_in(field)):
+                    self._parts[part].append(cls)
 
     def of(self, cls: Symbol) -> Life:
         """The longest life among the instances that run this class's methods."""
@@ -175,10 +179,9 @@ class Lifetimes:
         return not (self._graph.callers.get(owner) or next(made, None))
 
     def is_for_one_use(self, cls: Symbol) -> bool:
-        """Whether it is a view, a form or a record, a mixin of one, or is copied for each use."""
+        """Whether it is a record, a view's mixin, or is copied for each use."""
         record = any("per-use" in each.marks for each in self._graph.program.lineage(cls))
-        brief = record or cls.short.endswith("Mixin") or self.is_named_as_brief(cls)
-        return brief or self._copies_itself(cls)
+        return record or cls.short.endswith("Mixin") or self._copies_itself(cls)
 
     def _copies_itself(self, cls: Symbol) -> bool:
         """Whether it makes a new one of itself, as for each run."""
@@ -221,7 +224,7 @@ class Lifetimes:
 
     def _judge(self, cls: Symbol) -> Life:
         sites = self._sites.get(cls, ())
-        lives = self._lives(sites, cls)
+        lives = self._lives(sites, cls) | {*map(self.of, self._parts.get(cls, [])[:20])}
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG

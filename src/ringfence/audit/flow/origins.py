@@ -65,6 +65,12 @@ class Way(NamedTuple):
         kinds = (getattr(node, "kind", "") for node in self.nodes)
         return self.caller == Caller.REQUEST and {"parameter", "self"}.isdisjoint(kinds)
 
+    @property
+    def passers(self) -> list[Symbol]:
+        """The functions that hand the value on."""
+        nodes = self.nodes if self.distance <= NEAR else ()
+        return [each.scope for each in nodes if isinstance(each, Value | Use)]
+
     def steps(self) -> Iterator[Step]:
         yield Step("source", f"comes from {self.origin.text}", place(self.origin))
         for node in self.nodes[1:]:

@@ -13,7 +13,10 @@ class Readers:
         self._graph = graph
         # A base class may read an attribute that only a subclass sets, and the other way round.
         self._on_self: dict[tuple[Symbol | None, str], list[Use]] = defaultdict(list)
+        self._on_others: dict[str, list[Use]] = defaultdict(list)
         for use in facts.uses:
+            if use.symbol and use.ref and use.op in READS and use.symbol.kind == "object":
+                self._on_others[use.ref[0]].append(use)
             if isinstance(use.root, Value) and use.root.kind == "self" and use.op in READS:
                 name = use.symbol.short if use.symbol else use.ref[0]
                 self._on_self[use.root.scope.parent, name].append(use)
@@ -23,6 +26,10 @@ class Readers:
         found = list(symbol.uses)
         if "instance" in symbol.marks and symbol.parent:
             found += self._in_family(symbol.parent, symbol.short)
+            held = self._on_others.get(symbol.short, [])[:20]
+            found += [
+                u for u in held if u.symbol and self._graph.class_in(u.symbol) is symbol.parent
+            ]
         first = ref[0] if ref and ref[0] not in ITEMS and ref[0] != "__dict__" else ""
         if first and (cls := self._graph.class_in(symbol)):
             found = [use for use in found if use.ref[:1] == (first,)] + self._in_family(cls, first)
@@ -56,6 +63,9 @@ class Readers:
             calls = self._graph.made_in.get(scope, [])[:200]
             onward = (c for c in calls if any(t in scopes and t is not scope for t in c.targets))
             start = write if scope is write.scope else next(onward, None)
+            back = by_scope.get(scope)
+            if start and back and back.awaits > start.awaits + ("async" in write.scope.marks):
+                waited.append(back)
             for call in calls:
                 if start and call.line > start.line and (use := self._read_in(call, by_scope)):
                     if call.awaits > start.awaits or use.awaits:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, takewhile
 
-from ringfence.audit.facts import ITEMS, KEY, Symbol, Write
+from ringfence.audit.facts import ITEMS, KEY, Symbol, Write, parameters_in
 from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
@@ -49,7 +49,7 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
         leak = (None if early else judge.leak(store)) or _set_once(analysis, store)
         unsure = not early and (not leak or leak.severity == "low") and tried[store.symbol] < 30
         if unsure and timing.is_toggled(analysis, store):
-            leak = Leak(store, "medium", None, analysis.readers.of(store.symbol, ()), _SWAP)
+            leak = Leak(store, "high", None, analysis.readers.of(store.symbol, ()), _SWAP)
         elif unsure and suspects.may_last(analysis, store):
             tried[store.symbol] += 1
             leak = suspects.leak(analysis, store, state_of(store.symbol)) or leak
@@ -70,13 +70,10 @@ def _all(analysis: Analysis) -> Iterator[Finding]:
         if symbol.kind in ("value", "container", "object", "alias"):
             state = state_of(symbol)
             if shape := state.shape():
-                own = leaks.pop((symbol, symbol.name), [])
-                name = symbol.name
-                yield (
-                    _leak(analysis, name, own, state, shape)
-                    if own
-                    else _race(analysis, state, shape)
-                )
+                if own := leaks.pop((symbol, symbol.name), []):
+                    yield _leak(analysis, symbol.name, own, state, shape)
+                else:
+                    yield _race(analysis, state, shape)
     for (symbol, name), some in leaks.items():
         yield _leak(analysis, name, some, state_of(symbol), None)
     handed: dict[Symbol, list[Write]] = defaultdict(list)
@@ -221,7 +218,9 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
 
 def _loads(use: Write) -> bool:
     takes = any(each.kind == "parameter" for each in use.scope.parameters)
-    return use.op == "grow" and use.method in ("", "update") and not (takes or use.given)
+    once = use.sometimes and not parameters_in([*use.inputs, *use.keys, *use.conditions])
+    fills = use.op == "grow" and use.method in ("", "update", "extend")
+    return fills and (once or not (takes or use.given))
 
 
 def _is_cache(state: State) -> bool:

@@ -56,7 +56,8 @@ class Judge:
             serving = self._analysis.phases.serving
             caller = min([caller, *(serving.get(each, Caller.NONE) for each in passers)])
         elif not way and write.awaited and write.given and is_single(symbol):
-            quiet = "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
+            once = write.sometimes and not parameters_in(write.conditions)
+            quiet = once or "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
             caller = Caller.NONE if quiet else min(self._serving(write), Caller.UNSEEN)
         if store.life == Life.SHORT or ("foreign" in symbol.marks and caller < Caller.LIKELY):
             return None  # Libraries are mostly set up and patched once.
@@ -96,29 +97,21 @@ class Judge:
             return False
         if is_installed(source, symbol.short):
             return True
-        alone = (
-            store.is_only_set and sum(p.kind == "parameter" for p in source.scope.parameters) == 1
-        )
-        if not alone or is_content(store, way) or is_personal(store, way):
+        alone = sum(each.kind == "parameter" for each in source.scope.parameters) == 1
+        named = is_content(store, way) or is_personal(store, way) or is_a_kind(source)
+        state = self._state_of(symbol)
+        if named or not (alone and store.is_only_set) or state.writes[1:]:
             return False
-        state, resolve = self._state_of(symbol), self._analysis.program.resolve
-        return (
-            len(state.writes) == 1
-            and not is_a_kind(source)
-            and all(
-                use.ref
-                or use.op == "test"
-                or any(resolve(*to)[0] is symbol for to in use.scope.returns)
-                for use in state.reads
-            )
-        )
+        whole = (use.scope for use in state.reads if not use.ref and use.op != "test")
+        resolve = self._analysis.program.resolve
+        return all(any(resolve(*to)[0] is symbol for to in each.returns) for each in whole)
 
     def _under_a_constant(self, store: Store, state: State) -> Leak | None:
         """What each request hands to a table's setter under the same key."""
         write, graph = store.write, self._analysis.graph
         if len(write.keys) != 1 or (key := write.keys[0]) not in write.scope.parameters:
             return None
-        weak = None
+        weak, phases = None, self._analysis.phases
         values = [each for each in parameters_in(write.inputs) if each.scope is write.scope]
         for call, given in graph.passed(key) if isinstance(key, Value) else ():
             if graph.is_sure(call) and all(map(_never_varies, given.inputs)):
@@ -126,12 +119,10 @@ class Judge:
                 way = self._analysis.origins.of([s for given in passed for s in given.inputs])
                 if way and (way.personal or way.caller == Caller.REQUEST):
                     return self._unkeyed(store, state, way, way.caller, False)
-                phases = self._analysis.phases
                 varies = not all(_never_varies(s) for given in passed for s in given.inputs)
                 served = phases.serving.get(call.scope, 0) > (Caller.NONE if way else Caller.UNSEEN)
                 if varies and served and call.scope not in phases.starting:
-                    readers = self._analysis.readers.of(store.symbol, ())
-                    weak = Leak(store, "medium", way, readers)
+                    weak = Leak(store, "medium", way, self._analysis.readers.of(store.symbol, ()))
         return weak if store.life == Life.LONG else None
 
     def _serving(self, use: Use) -> Caller:
@@ -139,17 +130,16 @@ class Judge:
 
     def _queued(self, store: Store, way: Way | None) -> Leak | None:
         """A worker may take anyone's item from a queue. A request must take only its own."""
-        readers = [
-            use
-            for use in self._analysis.readers.of(store.symbol, ())
-            if use.ref[-1:] in (("get",), ("get_nowait",)) and self._serving(use)
-            if "handler" in use.scope.marks
-            or any(map(is_request, use.scope.parameters))
-            or (
-                "yields" in use.scope.marks
-                and (store.life == Life.LONG or use.scope.parameters[1:])
+
+        def is_one_callers(taker: Symbol) -> bool:
+            streams = "yields" in taker.marks and (store.life == Life.LONG or taker.parameters[1:])
+            return (
+                bool(streams) or "handler" in taker.marks or any(map(is_request, taker.parameters))
             )
-        ]
+
+        reads = self._analysis.readers.of(store.symbol, ())
+        takes = (use for use in reads if use.ref[-1:] in (("get",), ("get_nowait",)))
+        readers = [use for use in takes if self._serving(use) and is_one_callers(use.scope)]
         shared = readers and KEY not in store.ref
         return Leak(replace(store, ref=(EACH,)), "medium", way, readers) if shared else None
 
@@ -158,7 +148,7 @@ class Judge:
     ) -> Leak | None:
         write, symbol, aliases = store.write, store.symbol, self._analysis.aliases
         readers = self._analysis.readers.of(symbol, store.ref)
-        through = passers(way)
+        through = way.passers if way else []
         later, waits = self._analysis.readers.after(write, readers, through)
         others = [use for use in readers if use.scope is not write.scope]
         lazy = not store.ref and state.is_lazy(write)
@@ -235,9 +225,3 @@ def _configures(way: Way, pooled: bool) -> bool:
     names = "callback|listener|handler" if pooled else "config|cfg"
     option = source.optional or source.hint in (("*",), ("bool",))
     return (option and not pooled) or bool(re.search(names, source.name))
-
-
-def passers(way: Way | None) -> list[Symbol]:
-    """The functions that hand the value on."""
-    nodes = way.nodes if way and way.distance <= NEAR else ()
-    return [each.scope for each in nodes if isinstance(each, Value | Use)]

@@ -19,7 +19,7 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.conventions import PER_REQUEST, is_built_once
 from ringfence.audit.flow.phases import is_public, is_request, is_working
 
-MOST = 4  # The weight of a finding that rests on form alone stays under that of a path.
+_MOST = 4  # A weight that rests on form alone stays under that of most paths.
 _A_CLIENT = re.compile(r"(\w*_)?(client|session|api|http)")
 _SENT = frozenset({"api_key", "auth", "base_url", "cookies", "headers", "params", "token"})
 # Callers make one of these and pass it to many calls.
@@ -56,10 +56,12 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
     if use.inputs and any(_A_CLIENT.fullmatch(a) and b in _SENT for a, b in steps):
         if isinstance(root, Call):
             return (
-                MOST if root.name.startswith("get") and not any(map(_makes, root.targets)) else None
+                _MOST
+                if root.name.startswith("get") and not any(map(_makes, root.targets))
+                else None
             )
         made = (type(to) is Call for _, given in graph.passed(root) for to, _ in given.same)
-        return MOST if root.kind == "parameter" and not any(made) else None
+        return _MOST if root.kind == "parameter" and not any(made) else None
     if isinstance(root, Call) and root.name in ("get_config", "get_settings") and not root.targets:
         return 3 if use.given else None
     if root.kind != "parameter" or use.scope is not scope:
@@ -81,7 +83,7 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
     nested = (use.aliased or root.hint == ("*",)) and len(use.ref) > 1 and EACH not in use.ref
     offered = is_public(scope) and (root.optional or not graph.callers.get(scope))
     # What is filled, though it may be left out, is not there to carry a result back.
-    filled = use.ref[1:] == () and (
+    filled = not use.ref[1:] and (
         use.ref == (SLOT,) or use.method in ("append", "extend", "insert")
     )
     if not ((nested or offered) if named else filled and offered and root.optional):

@@ -19,7 +19,6 @@ from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
 from ringfence.audit.flow.phases import PERSON, Caller, is_a_kind, is_request, is_working, sets_up
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules.leaks import passers
 from ringfence.audit.rules.shapes import POOLING, State
 from ringfence.audit.rules.stores import SETTINGS, Leak, Store, is_content, is_personal
 
@@ -162,12 +161,12 @@ def _is_a_callers(analysis: Analysis, leak: Leak, way: Way) -> bool:
     if scope.short in CONSTRUCTORS and not owner:
         return False
     content = is_content(leak.store, way)
-    later, waits = analysis.readers.after(write, leak.readers, passers(way))
+    later, waits = analysis.readers.after(write, leak.readers, way.passers)
     # The caller comes back for its value, after an await or in another function.
     read_back = waits or any(use.scope is not scope for use in later)
-    if scope.short.startswith("set_") and not (content or read_back or is_working(scope)):
-        return False
     unseen = way.caller == Caller.UNSEEN
+    if unseen and leak.store.is_only_set and not (content or read_back):
+        return False
     library = _is_large(analysis) and (owner or not content)
     if not (phases.has_requests or (unseen and library)):
         return not (pooled and sets_up(scope))
@@ -199,7 +198,7 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
     if "instance" not in symbol.marks:
         source = way.nodes[0]
         return store.life == Life.LONG or (isinstance(source, Value) and is_request(source))
-    waits = analysis.readers.after(store.write, leak.readers, passers(way))[1]
+    waits = analysis.readers.after(store.write, leak.readers, way.passers)[1]
     if way.caller < Caller.REQUEST and _is_large(analysis) and not lifetimes.serves_many(owner):
         # Both halves would be guesses, so only the caller's own wait for its value counts.
         return waits and way.distance <= 1 and not lifetimes.is_also_brief(owner)
@@ -208,7 +207,7 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
     if lifetimes.is_named_as_brief(owner):
         return False
     routed = way.caller == Caller.REQUEST and way.origin.scope.parent is not owner
-    made = any(each.short in CONSTRUCTORS for each in passers(way))
+    made = any(each.short in CONSTRUCTORS for each in way.passers)
     if store.life == Life.LONG and routed and way.distance <= 1 and not made:
         return True  # The request calls this very method on an instance that lasts.
     if store.life == Life.LONG or not (

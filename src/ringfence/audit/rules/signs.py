@@ -43,6 +43,7 @@ def _of_the_place(analysis: Analysis, store: Store) -> list[tuple[int, object]]:
             (-1, True),  # Most objects are one caller's.
             (2, lifetimes.is_a_service(owner)),
             (-1, not offered),
+            (-1, not offered and store.life == Life.UNKNOWN),
             (-2, store.life == Life.SHORT and not analysis.phases.is_a_listener(write.scope)),
             (-3, lifetimes.changing(owner) > 5),  # With so much state, it is one job's.
         ]
@@ -76,8 +77,8 @@ def _of_the_call(analysis: Analysis, store: Store, state: State) -> list[tuple[i
 
 def is_used(analysis: Analysis, store: Store, readers: list[Use]) -> bool:
     """Whether the call goes on to read it, or it is a step that its class's work always takes."""
-    scope = store.write.scope
-    if analysis.readers.after(store.write, readers, [])[0]:
+    scope, way = store.write.scope, analysis.origins.of(store.write.inputs)
+    if analysis.readers.after(store.write, readers, way.passers if way else [])[0]:
         return True
     calls = (each for each in analysis.graph.callers.get(scope, [])[:20] if not each.sometimes)
     doers = (each.scope for each in calls if each.scope.parent is scope.parent and not each.lock)

@@ -44,7 +44,7 @@ def may_last(analysis: Analysis, store: Store) -> bool:
         return False
     # However the project uses what it exports, its users may keep one.
     unknown = store.life == Life.UNKNOWN and not lifetimes.is_also_brief(owner)
-    return unknown or is_exported(owner)
+    return unknown or (is_exported(owner) and not lifetimes.is_named_as_brief(owner))
 
 
 def leak(analysis: Analysis, store: Store, state: State) -> Leak | None:
@@ -110,10 +110,11 @@ class _Suspect:
         ref, declared = self.store.ref, self.store.is_declared
         if "__dict__" in ref or (ref[-1:] == (KEY,) and self.write.keys and not declared):
             return True
-        filled = any(use.op == "grow" and use.ref == (KEY,) for use in self.state.writes[:50])
-        if KEY in ref[:-1]:
-            return filled or not declared
-        return EACH in ref and (filled or not (declared or self.way))
+        fills = (use for use in self.state.writes[:50] if use.op == "grow" and use.ref == (KEY,))
+        fixed = self.analysis.aliases.is_fixed(self.symbol)
+        if {KEY, EACH}.isdisjoint(ref[:-1]) or (fixed and self.way):
+            return False
+        return any(fills) or not (declared or (self.way and KEY not in ref[:-1]))
 
     def _is_pooled(self) -> bool:
         """Whether callers build it up together: a total, a set, or members that come and go."""
@@ -170,7 +171,7 @@ class _Suspect:
         if store.is_only_set and not (way and way.caller > Caller.UNSEEN):
             work = (way and is_content(store, way)) or self.analysis.lifetimes.is_a_callback(scope)
             return not (work or is_used(self.analysis, store, self.readers))
-        own = bool(store.owner) and not is_single(self.symbol)
+        own = not (store.of_class or is_single(self.symbol))
         if "clock" in scope.marks and write.op != "count":
             stamp = not (self.given or store.ref) and (write.sometimes or write.awaits)
             if stamp or "compares" in scope.marks:  # A deadline, or the time of the last use.
@@ -186,6 +187,9 @@ class _Suspect:
         store, write, scope, way = self.store, self.write, self.scope, self.way
         if self.given or store.is_disguised or is_block(scope) or write.op in ("shrink", "count"):
             return True
+        wipes = (use for use in self.state.drops[:50] if use.scope is scope and not use.ref)
+        if any(use.awaits > write.awaits for use in wipes) and not self.state.is_lazy(write):
+            return True  # It is a mode, which lasts until the call has done waiting.
         if way and way.caller == Caller.REQUEST:
             return True
         if way and way.distance <= NEAR and way.origin.scope.short not in CONSTRUCTORS:
@@ -195,10 +199,11 @@ class _Suspect:
         if decided and decided.distance <= 1 and (works or decided.caller > Caller.UNSEEN):
             return True
         hook = "handler" in scope.marks or any(map(is_request, scope.parameters))
+        if write.sometimes:  # It waits on something that is no caller's, such as a first use.
+            return False
         if hook or self.analysis.lifetimes.is_a_callback(scope):
-            return bool(self.readers and write.inputs) and not write.sometimes
+            return bool(self.readers and write.inputs)
         entry = is_entry(scope) or scope.short == "__call__"
         if store.ref:
             return entry and write.method != "guess"
-        afresh = (entry or write.builds_table) and not write.sometimes
-        return afresh and is_used(self.analysis, store, self.readers)
+        return (entry or write.builds_table) and is_used(self.analysis, store, self.readers)

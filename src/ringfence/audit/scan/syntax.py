@@ -183,6 +183,8 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call | ast.Name):
             symbol.marks.add("object-default")
+        elif factory:
+            symbol.marks.add("own-default")
     return symbol
 
 
