@@ -38,7 +38,11 @@ def _of_the_place(analysis: Analysis, store: Store) -> list[tuple[int, object]]:
         (-2, "command" in write.scope.module.marks),
     ]
     if owner := store.owner:
-        offered = is_exported(owner) or lifetimes.is_for_users(symbol)
+        # A class that the project lists in a table is made by the project, in a way not seen.
+        listed = any(
+            not use.ref and "test" not in use.scope.module.marks for use in owner.uses[:20]
+        )
+        offered = is_exported(owner) or (lifetimes.is_for_users(symbol) and not listed)
         signs += [
             (-1, True),  # Most objects are one caller's.
             (2, lifetimes.is_a_service(owner)),

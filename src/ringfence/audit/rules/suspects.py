@@ -38,6 +38,8 @@ def may_last(analysis: Analysis, store: Store) -> bool:
         return store.life > Life.SHORT
     if scope.short in CONSTRUCTORS:  # Each call of a singleton's class sets it up again.
         return "one-instance" in owner.marks and scope not in phases.starting
+    if phases.at_import(scope, CONSTRUCTORS):  # It only helps to build the object.
+        return False
     if store.life > Life.UNKNOWN or phases.is_a_listener(scope):
         return True
     if lifetimes.is_for_one_use(owner):
