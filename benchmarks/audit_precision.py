@@ -1,4 +1,4 @@
-"""Prints a seeded sample of 50 high findings, with their code, to be labelled.
+"""Prints seeded samples of high and medium findings, with their code, to be labelled.
 
 Run: python benchmarks/audit_precision.py CLONES
 CLONES is a folder with a git clone of each project under [precision] in audit_leaks.toml.
@@ -14,24 +14,32 @@ from audit_recall import PROJECTS, check_out
 
 from ringfence.audit.project import audit
 
+SAMPLES = {"high": 50, "medium": 30}
+
+
+def show(number, finding, folder):
+    print(f"{number}. {finding.rule} {finding.name}")
+    steps = [(step.text, step.place) for step in finding.flow if step.role != "through"]
+    for text, (file, line, _) in steps or [("written", at) for at in finding.writers[:2]]:
+        code = linecache.getline(str(file), line).strip()
+        print(f"   {text} ({file.relative_to(folder)}:{line}): {code}")
+
 
 def main():
     if not sys.argv[1:]:
         print(__doc__)
         return
     with tempfile.TemporaryDirectory() as folder:
-        high = []
+        findings = []
         for project, commit in PROJECTS["precision"].items():
             name = project.split("/")[1]
             check_out(Path(sys.argv[1], name), commit, Path(folder, name))
-            high += [f for f in audit([Path(folder, name)]).findings if f.severity == "high"]
-        print(f"{len(high)} high findings")
-        for number, finding in enumerate(random.Random(0).sample(high, 50), 1):
-            print(f"{number}. {finding.rule} {finding.name}")
-            steps = [(step.text, step.place) for step in finding.flow if step.role != "through"]
-            for text, (file, line, _) in steps or [("written", at) for at in finding.writers[:2]]:
-                code = linecache.getline(str(file), line).strip()
-                print(f"   {text} ({file.relative_to(folder)}:{line}): {code}")
+            findings += audit([Path(folder, name)]).findings
+        for severity, size in SAMPLES.items():
+            found = [each for each in findings if each.severity == severity]
+            print(f"{len(found)} {severity} findings")
+            for number, finding in enumerate(random.Random(0).sample(found, size), 1):
+                show(number, finding, folder)
 
 
 if __name__ == "__main__":
