@@ -41,10 +41,10 @@ class Symbol:
     members: dict[str, Symbol] = field(default_factory=dict)
     inner: dict[str, Symbol] = field(default_factory=dict)  # Submodules, or instance attributes.
     uses: list[Use] = field(default_factory=list)
-    # Variables: annotated, blank, bounded, class-default, closure, default, expires, foreign, given
-    # NAME (a container, as that keyword), guessed, inherited, instance, mutable-default, nested
-    # (its items are containers), new-id, object-default, or-container, outside,
-    # own-default (a factory makes it), remembers, template (one item is an empty container), weak.
+    # Variables: annotated, blank, bounded, class-default, closure, default, empty-list, expires,
+    # foreign, given NAME (a container, as that keyword), guessed, inherited, instance,
+    # mutable-default, nested (its items are containers), new-id, object-default, or-container,
+    # outside, own-default (a factory makes it), remembers, template (has an empty container), weak.
     # Modules: command, example, package, test. Functions: unkeyed NAME (left out of a cache's key),
     # app-factory, async, awaits, clock, cloned, decorator, compares, factory, finally,
     # holds-context, holds-token, loops, returned, yields, and what the scanner reads from their
@@ -52,6 +52,8 @@ class Symbol:
     # one-instance, per-use (such as a database's record), singleton (kept in a global).
     marks: set[str] = field(default_factory=set)
     hint: Ref = ()  # The class of a variable, or of a function's result, as annotated.
+    default: Ref = ()  # What is called to make its `default=`.
+    constant: str = ""  # The flag or word that it starts as.
     parameters: Sequence[Value] = ()
     results: Sequence[Value] = ()  # What a function's result, or a variable, is computed from.
     returns: Handles = ()  # The objects that its result may be.
@@ -104,6 +106,7 @@ class Call(Value):
     manner: Literal["plain", "awaited", "spawned", "injected"] = "plain"
     sometimes: bool = False  # As for a write.
     escapes: bool = False  # The result is returned, stored or handed on.
+    dropped: bool = False  # Nothing is done with the result.
     targets: Sequence[Symbol] = ()  # The functions that it may run.
     made: Symbol | None = None  # The class that it makes an instance of.
 
@@ -145,6 +148,7 @@ class Write(Use):
     sometimes: bool = False  # It is under an `if`, or handles an error.
     builds_table: bool = False  # The value is a new container.
     restores: bool = False  # The value was read from the same place earlier.
+    constant: str = ""  # As for a symbol.
     yields: int = 0
     method: str = ""  # Such as "add", which changes only what is known to be a container.
     in_place: bool = False  # It is a `+=` or `|=`, which changes a container and no other value.

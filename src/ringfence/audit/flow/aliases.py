@@ -186,7 +186,7 @@ class Aliases:
             return Shared(symbol, ()) if shared else None, ()
         if not symbol or symbol.kind not in ("value", "container", "object"):
             return None, ()
-        if "mutable-default" in symbol.marks and ITEMS.intersection(rest[:1]):
+        if (symbol.default or "mutable-default" in symbol.marks) and ITEMS.intersection(rest[:1]):
             return None if node.inside else Shared(symbol, rest), ()
         if is_constant(symbol) or _PER_CONTEXT.intersection(self._graph.program.type_names(symbol)):
             return None, ()

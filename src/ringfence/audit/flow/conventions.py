@@ -49,7 +49,7 @@ def is_named_as_hosted(names: list[str]) -> bool:
     return any(map(_HOSTED.search, names)) or any(map(_HOSTED_BASES.fullmatch, names[1:]))
 
 
-def is_hosted(cls: Symbol, names: list[str]) -> bool:
+def is_hosted(cls: Symbol, names: list[str], maker: Symbol | None) -> bool:
     """Whether a framework gives one instance every request. `names` has its bases' too."""
     if is_named_as_hosted(names):
         return True
@@ -61,6 +61,8 @@ def is_hosted(cls: Symbol, names: list[str]) -> bool:
         return False
     if any(map(decorates, cls.members.values())):
         return True  # All calls of the decorated function share it.
+    if maker and any(each.name == "get_response" for each in maker.parameters[2:]):
+        return False  # Django passes only that, so other code builds this one, at a time unknown.
     for name in ("__init__", *_ENTRIES, *_HOOKS):
         if method := cls.members.get(name):
             takes = {each.name for each in method.parameters}

@@ -211,7 +211,11 @@ class Lifetimes:
         return [cls.short, *self._graph.program.type_names(cls)]
 
     def _hosted(self, cls: Symbol) -> bool:
-        return is_hosted(cls, self._names(cls))
+        return is_hosted(cls, self._names(cls), self._maker(cls))
+
+    def _maker(self, cls: Symbol) -> Symbol | None:
+        lineage = self._graph.program.lineage(cls)
+        return next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
 
     def _life(self, cls: Symbol) -> Life:
         if cls not in self._own:
@@ -228,7 +232,7 @@ class Lifetimes:
         lineage, names = self._graph.program.lineage(cls), self._names(cls)
         if any("one-instance" in each.marks for each in lineage):
             return Life.LONG
-        maker = next((c.members["__init__"] for c in lineage if "__init__" in c.members), None)
+        maker = self._maker(cls)
         if maker and any(map(is_request, maker.parameters)) and lives != {Life.LONG}:
             return Life.SHORT
         if any("per-use" in each.marks for each in lineage) and Life.LONG not in lives:
@@ -272,7 +276,7 @@ class Lifetimes:
         scope, kept = call.scope, self._kept.get(call)
         serving = self._phases.serving.get(scope, Caller.NONE)
         if scope.kind != "function" or "cached" in scope.marks:
-            return Life.LONG
+            return Life.SHORT if scope in self._phases.scripts else Life.LONG
         if kept and kept.symbol and not ITEMS.intersection(kept.ref):
             return self.of_variable(kept.symbol)
         if kept and KEY in kept.ref and serving and scope not in self._phases.starting:

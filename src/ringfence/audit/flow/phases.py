@@ -155,6 +155,14 @@ class Phases:
         self._asking = {each.scope for each in asking if each.scope.kind == "function"}
         # A top level that reads its request is run again for each one, as Streamlit's is.
         self.scripts = {each.scope for each in asking if each.scope.kind == "module"}
+        for call in (each for each in facts.calls if each.scope in self.scripts):
+            if call.made:
+                call.made.marks.add("called-late")
+            for each in call.targets if graph.is_sure(call) else ():
+                # A script's own variables are new for each run, unlike those that it imports.
+                if not (each.module in self.scripts or "cached" in each.marks or sets_up(each)):
+                    self._asking.add(each)
+                    levels[Caller.UNSEEN].append(each)
         served = (use.scope for use in reads if use.scope.kind == "function")
         levels[Caller.REQUEST] += [each for each in served if "test" not in each.module.marks]
         self.has_requests = bool(levels[Caller.REQUEST])

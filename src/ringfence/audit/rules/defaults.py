@@ -15,13 +15,15 @@ _OF_A_CALLER = re.compile(r"(^|_)(id|uuid|nonce|state)$")
 def of_a_context(analysis: Analysis, state: State, handed: list[Write]) -> Iterator[Finding]:
     symbol = state.symbol
     writes = [use for use in state.writes if ITEMS.intersection(use.ref)] + handed
-    if "ContextVar" in analysis.program.type_names(symbol) and (
-        writes or "mutable-default" in symbol.marks
-    ):
-        severity = "high" if writes else "low"
-        yield finding(
-            "contextvar-default", severity, symbol.name, symbol, writes, state.reads, weight=4
-        )
+    if "ContextVar" not in analysis.program.type_names(symbol):
+        return
+    made = analysis.program.find(symbol, symbol.default)
+    classes = analysis.program.lineage(made) if made else []
+    changes = any(map(analysis.lifetimes.changing, classes))  # Its own methods change it.
+    holds = any(each.kind == "container" for cls in classes for each in cls.inner.values())
+    if writes or changes or holds or "mutable-default" in symbol.marks:
+        rule, severity = "contextvar-default", "high" if writes else "medium" if changes else "low"
+        yield finding(rule, severity, symbol.name, symbol, writes, state.reads, weight=4)
 
 
 def handed_out(analysis: Analysis) -> Iterator[Finding]:

@@ -79,6 +79,7 @@ def _call(analysis: Analysis, call: Call, root: Symbol | Value, ref: Ref) -> Wri
     whole = whole or (name == "connect" and any(map(_SIGNAL.fullmatch, ref[-2:-1])))
     whole = whole or ref[-2:] in _PROCESS_CALLS
     whole = whole or (name == "login" and "huggingface_hub" in _source(root, ref[0]))
+    whole = whole and (call.dropped or name != "configure")  # A factory's result is the point.
     keeps = _KEEPS.fullmatch(name) or ref[-2:] == ("cookies", "set")
     if name in ("get", "post", "request", "build_request", "stream"):
         return _cookies(analysis, call, root, ref)

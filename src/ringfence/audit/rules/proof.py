@@ -15,6 +15,7 @@ from ringfence.audit.facts import (
     parameters_in,
 )
 from ringfence.audit.flow.analysis import Analysis
+from ringfence.audit.flow.conventions import SURELY_ONCE
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
 from ringfence.audit.flow.phases import PERSON, Caller, is_a_kind, is_request, is_working, sets_up
@@ -95,7 +96,10 @@ def _may_be_a_proxy(analysis: Analysis, store: Store) -> bool:
     maker = "".join(symbol.refs[0][-1:]) if symbol.refs else ""
     if maker == "cast" and store.ref:  # It is only made to look like what it stands for.
         return True
-    known = symbol.kind == "container" or maker[:1].isupper() or analysis.graph.class_in(symbol)
+    read = symbol.kind == "container" or analysis.graph.class_in(symbol)
+    if not read and store.ref[1:] and store.ref[0] in ("context", "ctx", "session_state"):
+        return True  # Another package's property, which may look up the current request.
+    known = read or maker[:1].isupper()
     names = [*(() if known else (symbol.short,)), *store.ref][:-1]
     of_http = last == "auth" or SETTINGS.search(last)  # A client's session is no proxy.
     return any(_PROXY.fullmatch(name) and not (of_http and name == "session") for name in names)
@@ -215,7 +219,9 @@ def _lasts(analysis: Analysis, leak: Leak, way: Way, personal: bool) -> bool:
     ):
         return waits and way.distance <= 1 and not lifetimes.is_also_brief(owner)
     # If its own routes use an object that the project is never seen to make, it makes it by name,
-    # and so may make one for each of them.
+    # and so may make one for each of them. The name of a base class does not outweigh that.
+    if routed and owner.refs and not SURELY_ONCE.search(owner.short):
+        return False
     if lifetimes.is_a_service(owner):
         return personal or waits or not routed
     return (personal or waits) and not routed

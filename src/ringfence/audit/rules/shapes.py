@@ -95,11 +95,7 @@ class State:
             writes = [use for use in writes if use.method in ("", "append", "extend", "setdefault")]
         if not writes or self.is_safe:
             return None
-        drops = (
-            {use for use in self.drops if use in writes}
-            if writes is not self.writes
-            else set(self.drops)
-        )
+        drops = set(self.drops).intersection(writes)
         lazy = {use for use in writes if self.is_lazy(use)}
         builds = [u for u in writes if u in lazy and u not in drops and u.op in ("rebind", "grow")]
         unlocked = [use for use in writes if not self.is_locked(use)]

@@ -36,7 +36,7 @@ SETTINGS = re.compile(
 _CONTENT = re.compile(
     r"(?i)doc|file|message|query|prompt|text|request|session|context|current|active|(\b|_)id\b"
 )
-_STORES = ("rebind", "edit", "grow")
+_STORES = ("rebind", "reset", "edit", "grow")
 _VARIABLES = ("value", "container", "object", "alias")
 
 
@@ -219,7 +219,8 @@ def _by_own_getter(analysis: Analysis, use: Write) -> Iterator[Store]:
     if isinstance(call, Call) and any(to.kind == "self" and not via[1:] for to, via in call.same):
         for root, ref in call.targets[0].returns if call.targets and use.ref else ():
             symbol, rest = analysis.program.resolve(root, ref)
-            if symbol and symbol.kind == "container" and "instance" in symbol.marks and not rest:
+            kinds = ("container", "value") if use.ref[0] in ITEMS else ("container",)
+            if symbol and symbol.kind in kinds and "instance" in symbol.marks and not rest:
                 life = analysis.lifetimes.of_variable(symbol)
                 yield Store(replace(use, guessed=True), symbol, use.ref, life)
 
@@ -229,9 +230,9 @@ def _passes_itself(analysis: Analysis, root: Value) -> Symbol | None:
     for call, given in islice(analysis.graph.passed(root), 20) if root.kind == "parameter" else ():
         cls = call.scope.parent
         itself = any(to.kind == "self" and not ref for to, ref in given.same)
-        serves = analysis.phases.serving.get(call.scope, 0) > Caller.UNSEEN
+        serves = call.scope in analysis.phases.serving
         if cls and cls.kind == "class" and itself and serves and analysis.graph.is_sure(call):
-            return cls if analysis.lifetimes.of(cls) == Life.LONG else None
+            return cls if analysis.lifetimes.of(cls) > Life.UNKNOWN else None
     return None
 
 

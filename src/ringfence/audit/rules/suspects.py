@@ -9,6 +9,7 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, is_exported
 from ringfence.audit.flow.phases import (
+    PERSON,
     Caller,
     is_a_part,
     is_block,
@@ -20,7 +21,7 @@ from ringfence.audit.flow.phases import (
     sets_up,
 )
 from ringfence.audit.flow.single import is_single
-from ringfence.audit.rules import threads
+from ringfence.audit.rules import threads, timing
 from ringfence.audit.rules.keys import is_lossy
 from ringfence.audit.rules.shapes import POOLING, State
 from ringfence.audit.rules.signs import is_used, weigh
@@ -71,6 +72,8 @@ class _Suspect:
         self.way = analysis.origins.of(self.write.inputs)
         self.given = list(filter(is_data, parameters_in(self.write.inputs)))
         self.readers = analysis.readers.of(self.symbol, store.ref)
+        # Reads through an argument are not noted, so such a write is taken to be read.
+        self.is_lent = self.write.root.kind == "parameter" and is_entry(self.scope)
         marks = self.scope.marks
         if "async" in marks and not (
             store.ref or self.write.op == "count" or marks & {"loops", "yields"}
@@ -84,7 +87,16 @@ class _Suspect:
     def is_cleared(self) -> bool:
         if self._is_unread() or self._takes_turns() or self._is_keyed() or self._is_pooled():
             return True
-        return self._is_set_up() or not self._differs()
+        return not self._tears_down() and (self._is_set_up() or not self._differs())
+
+    def _tears_down(self) -> bool:
+        """Whether one call's work closes and drops a client that other calls may be using."""
+        write, scope = self.write, self.scope
+        if write.op != "reset" or self.store.ref or not is_entry(scope):
+            return False
+        before = (use for use in self.readers if use.scope is scope and use.line <= write.line)
+        closes = any(use.ref[-1:] in (("close",), ("aclose",)) for use in before)
+        return closes and "finally" in scope.marks
 
     def _is_unread(self) -> bool:
         """Unseen code may read what is inside an object, or what work leaves in public."""
@@ -94,7 +106,8 @@ class _Suspect:
             return False
         way = way or self.analysis.origins.of(self.write.conditions)
         served = any(map(is_request, self.scope.parameters)) or is_working(self.scope)
-        return symbol.short[0] == "_" or not (way and (served or way.is_ambient))
+        unread = symbol.short[0] == "_" or not (way and (served or way.is_ambient))
+        return unread and not self.is_lent
 
     def _takes_turns(self) -> bool:
         """Whether a lock guards it, for as long as its caller needs it."""
@@ -125,6 +138,11 @@ class _Suspect:
             # One that work sets back, or that a hook holds to a limit, is meant for one run.
             tested = any(use.scope is scope and use.op == "limit" for use in state.reads)
             limits = tested and not state.drops and self.analysis.lifetimes.is_a_callback(scope)
+            # Threads that draw a number, and read it back, may get the same one.
+            later = (use for use in state.reads if use.scope is scope and use.line > write.line)
+            drawn = not write.ref and any(use.op == "read" for use in later)
+            if drawn and self.store.life == Life.LONG and "async" not in scope.marks:
+                return self.analysis.phases.serving[scope] < Caller.REQUEST
             return not (limits or any(u.op == "reset" and is_working(u.scope) for u in state.drops))
         if not self.store.ref:
             inner = (each for value in values_in(write.inputs) for each in value.inputs)
@@ -163,7 +181,9 @@ class _Suspect:
         store, write, scope, way = self.store, self.write, self.scope, self.way
         if self.analysis.phases.is_early(scope):
             return not (way and way.caller == Caller.REQUEST and way.distance <= NEAR)
-        if any(map(says_who, self.given)):
+        # What is given along with a user is that user's.
+        along = self.given and any(PERSON.fullmatch(each.name) for each in scope.parameters)
+        if along or any(map(says_who, self.given)):
             return False
         if store.is_disguised and (write.method != "setdefault" or store.way):
             return False
@@ -191,7 +211,8 @@ class _Suspect:
             return True
         wipes = (use for use in self.state.drops[:50] if use.scope is scope and not use.ref)
         if any(use.awaits > write.awaits for use in wipes) and not self.state.is_lazy(write):
-            return True  # It is a mode, which lasts until the call has done waiting.
+            # It is a mode, which lasts until the call has done waiting.
+            return not (write.constant and timing.A_STATUS.search(self.symbol.short))
         if way and way.caller == Caller.REQUEST:
             return True
         if way and way.distance <= NEAR and way.origin.scope.short not in CONSTRUCTORS:
@@ -208,4 +229,5 @@ class _Suspect:
         entry = is_entry(scope) or scope.short == "__call__"
         if store.ref:
             return entry and write.method != "guess"
-        return (entry or write.builds_table) and is_used(self.analysis, store, self.readers)
+        used = self.is_lent or is_used(self.analysis, store, self.readers)
+        return (entry or write.builds_table) and used

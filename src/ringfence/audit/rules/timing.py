@@ -1,7 +1,8 @@
 """Faults in the order of a function's steps: what it holds across an `await` or a `yield`."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from ringfence.audit.facts import (
@@ -11,6 +12,7 @@ from ringfence.audit.facts import (
     WRAP,
     Call,
     Ref,
+    Source,
     Symbol,
     Use,
     Value,
@@ -20,13 +22,17 @@ from ringfence.audit.facts import (
 from ringfence.audit.finding import Finding, finding
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.phases import is_request
+from ringfence.audit.flow.phases import is_entry, is_request
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules.shapes import POOLING
 from ringfence.audit.rules.stores import Store
 
 # They give a generator one context to run in, from its first step to its last.
 _ONE_CONTEXT = ("isolated", "contextmanager", "asynccontextmanager", "Depends")
+# Such a flag tells everyone what is going on, and changes no other call's work.
+A_STATUS = re.compile(
+    r"(?i)running|busy|progress|processing|loading|ready|start|init|connect|clos|cancel|stat(us|e$)"
+)
 
 
 def held_across_yield(analysis: Analysis) -> Iterator[Finding]:
@@ -64,7 +70,8 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
         if KEY in ref[:-1] or (KEY in ref and not (keys and all(map(_names_a_setting, keys)))):
             continue
         swapped = first.setdefault((use.scope, use.symbol or use.root, ref), use)
-        use.restores |= _was_read_before(use, swapped)
+        if use is not swapped and not use.restores:
+            use.restores = _was_read_before(use, swapped) or _ends_a_mode(analysis, use, swapped)
         lent = not use.symbol and swapped.op == "rebind" and use.op in ("shrink", "reset")
         if not (use.restores or (lent and "finally" in use.scope.marks)):
             continue
@@ -99,12 +106,26 @@ def swaps(analysis: Analysis) -> Iterator[tuple[Write, Write]]:
 def is_toggled(analysis: Analysis, store: Store) -> bool:
     """Whether a coroutine calls a setter, waits, and then calls it again to undo that."""
     scope = store.write.scope
+    if is_put_back(store.write) and store.life == Life.LONG and scope.parent:
+        blocks = analysis.graph.sites.get(scope.parent, [])[:50]
+        return any("awaits" in each.scope.marks and not each.lock for each in blocks)
     plain = not store.ref and any(to in scope.parameters for to, _ in store.write.same)
     calls = analysis.graph.callers.get(scope, [])[:50] if plain and store.life == Life.LONG else []
     return any(
         a.scope is b.scope and a.awaits < b.awaits and not a.lock and "finally" in a.scope.marks
         for a, b in pairwise(calls)
     )
+
+
+def is_put_back(write: Write) -> bool:
+    """Whether a `with` block's start saves and replaces it, and the block's end sets it again."""
+    scope = write.scope
+    if scope.short not in ("__enter__", "__aenter__") or not write.symbol:
+        return False
+    same = [each for each in write.symbol.uses[:50] if each.ref == write.ref]
+    saved = any(e.op == "read" and e.scope is scope and e.line <= write.line for e in same)
+    ends = (each.scope for each in same if each.op in ("rebind", "edit"))
+    return saved and any(e.parent is scope.parent and e.short.endswith("exit__") for e in ends)
 
 
 def _names_a_setting(key: Value) -> bool:
@@ -114,16 +135,41 @@ def _names_a_setting(key: Value) -> bool:
 
 def _was_read_before(use: Write, swapped: Write) -> bool:
     """Whether it stores a variable that took this place's value, in any form, before the swap."""
-    if use is swapped or not use.symbol or use.op != "rebind" or len(use.inputs) != 1:
+    if not use.symbol or use.op != "rebind" or len(use.inputs) != 1:
         return False
     [saved] = use.inputs
+    if isinstance(saved, Use) and saved.symbol and use.awaits:  # It was kept on an attribute.
+        kept = (each for each in saved.symbol.uses[:20] if isinstance(each, Write))
+        early = (e for e in kept if e.scope is use.scope and e.line <= swapped.line)
+        return any(_is_read(use, each.inputs) for each in early if len(each.inputs) == 1)
     if not isinstance(saved, Value) or saved.kind != "variable" or saved.line >= swapped.line:
         return False
     copied = [each for each in saved.inputs if isinstance(each, Call) and each.name == "deepcopy"]
-    reads = (read for each in (saved, *copied) for read in each.inputs if isinstance(read, Use))
-    return "finally" in use.scope.marks and any(
-        (read.symbol, read.ref) == (use.symbol, use.ref) for read in reads
-    )
+    reads = (read for each in (saved, *copied) for read in each.inputs)
+    return "finally" in use.scope.marks and _is_read(use, reads)
+
+
+def _is_read(place: Use, sources: Iterable[Source]) -> bool:
+    reads = (each for each in sources if isinstance(each, Use))
+    return any((each.symbol, each.ref) == (place.symbol, place.ref) for each in reads)
+
+
+def _ends_a_mode(analysis: Analysis, use: Write, swapped: Write) -> bool:
+    """Whether a call sets a constant for its own work, waits, and sets the first one again."""
+    symbol, scope = use.symbol, use.scope
+    if not (symbol and swapped.constant and use.constant and "async" in scope.marks) or use.ref:
+        return False
+    first = (symbol.parent or symbol).members.get(symbol.short, symbol).constant
+    flips = {swapped.constant, use.constant} == {"True", "False"} and not first
+    if not (flips or first == use.constant != swapped.constant) or A_STATUS.search(symbol.short):
+        return False
+    readers = analysis.readers.of(symbol, ())[:50]
+    if any(each.scope is scope and each.line < swapped.line for each in readers):
+        return False  # It keeps a second call out.
+    own = analysis.readers.after(swapped, readers, [])[0]
+    obeyed = any(e.scope is not scope and (e in own or is_entry(e.scope)) for e in readers)
+    waits = (use.awaits, use.yields) != (swapped.awaits, swapped.yields)
+    return waits and obeyed and analysis.lifetimes.of_variable(symbol) > Life.UNKNOWN
 
 
 def late_counts(analysis: Analysis) -> Iterator[Finding]:

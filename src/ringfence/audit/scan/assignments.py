@@ -23,6 +23,7 @@ from ringfence.audit.facts import (
 )
 from ringfence.audit.scan.expressions import Expressions
 from ringfence.audit.scan.syntax import (
+    constant,
     define,
     dotted,
     global_named,
@@ -81,6 +82,10 @@ class Assignments(Expressions):
             refills = isinstance(target.slice, ast.Slice) and bool(node) and not is_blank(node)
             item = SLOT if refills or is_fixed(target.slice) else KEY
             handles = item_of(self.holder(target.value), item)
+            if type(getattr(target.slice, "value", None)) is int:  # An empty list has no such item.
+                handles = tuple(
+                    h for h in handles if "empty-list" not in getattr(h[0], "marks", ())
+                )
             start, aliased = len(self.seen), self.aliased
             self.visit(target.slice)
             self.aliased, op = aliased, "edit" if refills else _item_op(target.slice, op)
@@ -101,7 +106,7 @@ class Assignments(Expressions):
         ):
             write.keys, write.builds_table = self.seen[start:], is_container(node)
             write.given |= self.given > given
-            write.awaited = isinstance(node, ast.Await)
+            write.awaited, write.constant = isinstance(node, ast.Await), constant(node)
             if op == "grow" and _is_one_pair(write.keys, value.inputs):
                 write.method = "update"
 

@@ -22,12 +22,7 @@ from ringfence.audit.facts import (
     step,
 )
 from ringfence.audit.scan.scopes import Scopes
-from ringfence.audit.scan.syntax import (
-    is_a_prefix,
-    is_fixed,
-    last_name,
-    path_of,
-)
+from ringfence.audit.scan.syntax import is_a_prefix, is_fixed, last_name, path_of
 
 SHRINK = frozenset({"clear", "discard", "pop", "popitem", "popleft", "remove"})
 

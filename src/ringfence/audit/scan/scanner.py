@@ -196,6 +196,8 @@ class Scanner(Statements):
             ):
                 kept = function.members[name] = define(function, name, default, function.line)
                 kept.marks.add("default")
+                if type(default) is ast.List and not default.elts:
+                    kept.marks.add("empty-list")
                 value.same = ((kept, ()), *value.same)
                 value.hint = value.hint or (kept.refs[0] if kept.refs else ())
             elif default and isinstance(default, ast.Name | ast.Attribute):

@@ -3,18 +3,7 @@
 import ast
 import re
 
-from ringfence.audit.facts import (
-    KEY,
-    Call,
-    Handles,
-    Op,
-    Ref,
-    Symbol,
-    Value,
-    Write,
-    either,
-    item_of,
-)
+from ringfence.audit.facts import KEY, Call, Handles, Op, Ref, Symbol, Value, Write, either, item_of
 from ringfence.audit.scan.calls import Calls
 from ringfence.audit.scan.syntax import (
     dotted,
@@ -32,6 +21,7 @@ _A_LIST = re.compile(
     r"(\w+_)?(tools|messages|scopes|fields|headers|params|args|stop|callbacks|tags|filters|columns"
     r"|permissions|choices|options|handlers|hooks|recipients)"
 )
+_A_TEXT = re.compile(r"(\w+_)?(text|prompt|message|content|query|question|instructions?|reply)")
 _MISSES = frozenset({"KeyError", "NameError"})
 _A_CONTEXT = re.compile(r"(?i)ctx|context|parent|current")
 
@@ -100,13 +90,21 @@ class Statements(Calls):
                 self.facts.uses
                 and type(last := self.facts.uses[-1]) is Write
                 and last.inputs is value.inputs
-                and isinstance(node.value, ast.JoinedStr)
+                and self._is_text(node.value)
             ):
                 last.method = "concat"
         if local:
             value.inputs, value.same = (local, *value.inputs), local.same
             value.given |= local.given
             self.bind(local.name, value)
+
+    def _is_text(self, node: ast.expr) -> bool:
+        """Whether adding it makes a text longer, and is no count."""
+        if isinstance(node, ast.BinOp):
+            return self._is_text(node.left) or self._is_text(node.right)
+        local = self.frame.names.get(node.id) if isinstance(node, ast.Name) else None
+        named = _A_TEXT.fullmatch(last_name(node)) or (local and local.hint == ("str",))
+        return bool(named) or type(node) is ast.JoinedStr or type(getattr(node, "value", 0)) is str
 
     def _add_in_place(self, node: ast.AugAssign, value: Value, sure: bool) -> None:
         """`+=` and `|=` change a container itself, where they would replace a number or a text."""
@@ -126,7 +124,9 @@ class Statements(Calls):
             self.store(target, "shrink", Value("variable", "", self.frame.symbol, node.lineno))
 
     def on_Expr(self, node: ast.Expr) -> None:
-        self.visit(node.value)
+        for root, _ in self.visit(node.value):
+            if type(root) is Call:
+                root.dropped = True
 
     def on_Return(self, node: ast.Return) -> None:
         if node.value:

@@ -80,6 +80,10 @@ def is_blank(node: ast.expr | None) -> bool:
     return False
 
 
+def constant(node: ast.expr | None) -> str:
+    return f"{node.value!r:.40}" if type(node) is ast.Constant else ""
+
+
 def is_fixed(key: ast.expr) -> bool:
     """Whether a key is a constant, by its form or its capitals."""
     kind = type(key)
@@ -152,6 +156,7 @@ def remembers(node: ast.expr | None, scope: Symbol) -> bool:
 def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbol:
     """The symbol that `name = value` makes."""
     symbol = owner.add(name, "container" if is_container(value) else "value", line)
+    symbol.constant = constant(value)
     maker = last_name(value) if isinstance(value, ast.Call) else ""
     if is_blank(value) or (maker and symbol.kind == "container" and maker != "dict"):
         symbol.marks.add("blank")
@@ -183,6 +188,7 @@ def define(owner: Symbol, name: str, value: ast.expr | None, line: int) -> Symbo
             symbol.marks.add("mutable-default")
         elif isinstance(default, ast.Call | ast.Name):
             symbol.marks.add("object-default")
+            symbol.default = dotted(default) if isinstance(default, ast.Call) else ()
         elif factory:
             symbol.marks.add("own-default")
     return symbol
