@@ -11,7 +11,7 @@ from ringfence.audit.facts import ITEMS, KEY, Symbol, Write, parameters_in
 from ringfence.audit.finding import SEVERITIES, Finding, Step, finding, place
 from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.lifetimes import Life
-from ringfence.audit.flow.phases import Caller, sets_up
+from ringfence.audit.flow.phases import Caller
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, defaults, lent, libraries, suspects, threads, timing
 from ringfence.audit.rules.leaks import Judge
@@ -203,10 +203,6 @@ def _race(analysis: Analysis, state: State, shape: Shape) -> Finding:
     mild = "weak" in symbol.marks or _WARN_ONCE.search(symbol.short)
     # With nothing from a caller, a function that takes no arguments loads the same entries again.
     loads = not caller and shape.rule != "unlocked-cache" and {*map(_loads, shape.causes)} == {True}
-    # Plug-ins add themselves to a library's table as they load.
-    adders = {use.scope for use in shape.causes}
-    hooks = all(sets_up(each) and not analysis.graph.callers.get(each) for each in adders)
-    loads = loads or (hooks and caller < Caller.LIKELY and serving < Caller.LIKELY)
     if mild or loads or not serving or (state.expires and _is_cache(state)):
         severity = "low"
     # One function leaves a request's value for another to collect, under a key that may repeat.
