@@ -44,7 +44,7 @@ _SERVICE = re.compile(
 # under any other name.
 _HOOK = re.compile(
     r"(?i)(^|_)(\w{0,2}register|config(ure)?|setup|set_up|init(iali[sz]er?)?|(un)?install|startup"
-    r"|shutdown|lifespan|bootstrap|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
+    r"|shutdown|lifespan|boot(strap)?|main|enable|disable|(un|monkey)?patch|(un)?instrument|fork"
     r"|set_default|set_global|for_tests?|for_testing|ready|mount|(create|make|build)_(app|server))(_|$)"
 )
 _KIND = re.compile(

@@ -185,6 +185,9 @@ class _Suspect:
         along = self.given and any(PERSON.fullmatch(each.name) for each in scope.parameters)
         if along or any(map(says_who, self.given)):
             return False
+        built = scope.short in CONSTRUCTORS and not (self.given or way) and scope.parent
+        if scope.short == "__del__" or (built and self.analysis.lifetimes.of(built) > Life.UNKNOWN):
+            return True  # What lasts is built at start-up, and nobody uses what is collected.
         if store.is_disguised and (write.method != "setdefault" or store.way):
             return False
         parts = store.is_only_set and all(is_a_part(each, self.symbol.short) for each in self.given)
