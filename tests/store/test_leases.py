@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import os
 import threading
+import time
 from contextlib import contextmanager
-from time import monotonic
 from types import SimpleNamespace
 
 import pytest
@@ -59,7 +59,8 @@ def test_a_lease_lasts_while_it_is_renewed_and_lapses_when_dropped(any_store):
     log, renewals = journals(any_store), []
     lease = take(any_store, 2.4, state="running")
     lease.on_renewed = lambda: renewals.append(1) or 1 / 0  # A callback's fault stops nothing.
-    until(lambda: len(renewals) > 3)
+    first_end = lease.until
+    until(lambda: len(renewals) > 3 and time.monotonic() > first_end)
     with pytest.raises(Held):
         take(any_store, 30)
     assert not lease.lost
@@ -295,14 +296,14 @@ def beat():
     beat = Heartbeat(SimpleNamespace(renew=lambda leases, extend: {beat.held.token: 30}))
     beat._running, beat.told = True, []
     beat.held = Lease(KEY, 30, lambda: beat.told.append("lost"))
-    beat.note(KEY, beat.held.token, beat.held, monotonic())
+    beat.note(KEY, beat.held.token, beat.held, time.monotonic())
     return beat
 
 
 def test_a_lease_that_lapsed_by_the_clock_is_given_up_and_never_revived(beat, monkeypatch):
     monkeypatch.setattr(heartbeat, "TICK_SECONDS", 0)
     (lease := beat.held).until = 0
-    beat.note(KEY, lease.token, lease, monotonic())
+    beat.note(KEY, lease.token, lease, time.monotonic())
     beat._beat([lease], extend=True)
     assert lease.lost
     beat._turn()
@@ -311,7 +312,7 @@ def test_a_lease_that_lapsed_by_the_clock_is_given_up_and_never_revived(beat, mo
 
 def test_a_lease_with_another_token_neither_takes_the_holders_place_nor_ends_it(beat):
     stale = Lease(KEY, 30, None)
-    beat.note(KEY, beat.held.token, stale, monotonic())
+    beat.note(KEY, beat.held.token, stale, time.monotonic())
     beat._beat([stale], extend=False)
     assert beat._held == {KEY: beat.held}
 
