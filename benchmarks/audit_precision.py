@@ -15,6 +15,7 @@ from audit_recall import PROJECTS, check_out
 from ringfence.audit.project import audit
 
 SAMPLES = {"high": 50, "medium": 30}
+EACH = 5  # At most so many from one project, so that a large one does not set the figure.
 
 
 def show(number, finding, folder):
@@ -30,15 +31,20 @@ def main():
         print(__doc__)
         return
     with tempfile.TemporaryDirectory() as folder:
-        findings = []
+        projects = []
         for project, commit in PROJECTS["precision"].items():
             name = project.split("/")[1]
             check_out(Path(sys.argv[1], name), commit, Path(folder, name))
-            findings += audit([Path(folder, name)]).findings
+            projects.append(audit([Path(folder, name)]).findings)
         for severity, size in SAMPLES.items():
-            found = [each for each in findings if each.severity == severity]
-            print(f"{len(found)} {severity} findings")
-            for number, finding in enumerate(random.Random(0).sample(found, size), 1):
+            chance, pool, total = random.Random(0), [], 0
+            for findings in projects:
+                found = [each for each in findings if each.severity == severity]
+                pool += chance.sample(found, min(EACH, len(found)))
+                total += len(found)
+            print(f"{total} {severity} findings")
+            drawn = sorted(chance.sample(range(len(pool)), size))
+            for number, finding in enumerate((pool[at] for at in drawn), 1):
                 show(number, finding, folder)
 
 
