@@ -180,8 +180,10 @@ class Lifetimes:
 
     def is_for_one_use(self, cls: Symbol) -> bool:
         """Whether it is a record, a view's mixin, or is copied for each use."""
-        record = any("per-use" in each.marks for each in self._graph.program.lineage(cls))
-        return record or cls.short.endswith("Mixin") or self._copies_itself(cls)
+        return self._is_a_record(cls) or cls.short.endswith("Mixin") or self._copies_itself(cls)
+
+    def _is_a_record(self, cls: Symbol) -> bool:
+        return any("per-use" in each.marks for each in self._graph.program.lineage(cls))
 
     def _copies_itself(self, cls: Symbol) -> bool:
         """Whether it makes a new one of itself, as for each run."""
@@ -235,7 +237,7 @@ class Lifetimes:
         maker = self._maker(cls)
         if maker and any(map(is_request, maker.parameters)) and lives != {Life.LONG}:
             return Life.SHORT
-        if any("per-use" in each.marks for each in lineage) and Life.LONG not in lives:
+        if self._is_a_record(cls) and Life.LONG not in lives:
             return Life.SHORT
         if self._copies_itself(cls):
             return Life.UNKNOWN

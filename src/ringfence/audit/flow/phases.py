@@ -110,9 +110,12 @@ def is_data(parameter: Value) -> bool:
 
 def is_installed(parameter: Value, kept_as: str = "") -> bool:
     """Whether it is all that a plain setter takes, and is what an application builds once."""
-    function = parameter.scope
-    alone = sum(each.kind == "parameter" for each in function.parameters) == 1
-    return alone and is_a_part(parameter, kept_as) and not function.results
+    return is_alone(parameter) and is_a_part(parameter, kept_as) and not parameter.scope.results
+
+
+def is_alone(parameter: Value) -> bool:
+    """Whether its function takes just one argument."""
+    return sum(each.kind == "parameter" for each in parameter.scope.parameters) == 1
 
 
 def is_a_part(parameter: Value, kept_as: str) -> bool:

@@ -117,12 +117,11 @@ def _key(store: Store) -> _Key:
 
 def _set_once(analysis: Analysis, store: Store) -> Leak | None:
     """A setter that only start-up calls is harmless, until a request calls it too."""
-    write, scope = store.write, store.write.scope
+    scope = store.write.scope
     if store.ref or store.life < Life.LONG or scope.short.startswith("_"):
         return None
-    takes = any(root in scope.parameters and not ref for root, ref in write.same)
     if (
-        takes
+        store.keeps_an_argument
         and scope in analysis.phases.starting
         and "decorator" not in scope.marks
         and analysis.graph.callers.get(scope)

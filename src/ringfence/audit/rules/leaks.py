@@ -20,7 +20,14 @@ from ringfence.audit.flow.analysis import Analysis
 from ringfence.audit.flow.calls import filling
 from ringfence.audit.flow.lifetimes import Life
 from ringfence.audit.flow.origins import NEAR, Way
-from ringfence.audit.flow.phases import Caller, is_a_kind, is_installed, is_request, is_working
+from ringfence.audit.flow.phases import (
+    Caller,
+    is_a_kind,
+    is_alone,
+    is_installed,
+    is_request,
+    is_working,
+)
 from ringfence.audit.flow.single import is_single
 from ringfence.audit.rules import caches, threads
 from ringfence.audit.rules.shapes import POOLING, State
@@ -52,9 +59,8 @@ class Judge:
         if way and caller == Caller.UNSEEN and self._installs(store, way):
             caller = Caller.NONE
         if store.way:  # The object and the value must come from the same side of start-up.
-            passers = [node.call.scope for node in store.way.nodes() if node.call]
             serving = self._analysis.phases.serving
-            caller = min([caller, *(serving.get(each, Caller.NONE) for each in passers)])
+            caller = min([caller, *(serving.get(each, Caller.NONE) for each in store.passers)])
         elif not way and write.awaited and write.given and is_single(symbol):
             once = write.sometimes and not parameters_in(write.conditions)
             quiet = once or "clock" in write.scope.marks or self._state_of(symbol).is_lazy(write)
@@ -97,10 +103,9 @@ class Judge:
             return False
         if is_installed(source, symbol.short):
             return True
-        alone = sum(each.kind == "parameter" for each in source.scope.parameters) == 1
         named = is_content(store, way) or is_personal(store, way) or is_a_kind(source)
         state = self._state_of(symbol)
-        if named or not (alone and store.is_only_set) or state.writes[1:]:
+        if named or not (is_alone(source) and store.is_only_set) or state.writes[1:]:
             return False
         whole = (use.scope for use in state.reads if not use.ref and use.op != "test")
         resolve = self._analysis.program.resolve

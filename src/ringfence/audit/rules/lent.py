@@ -77,10 +77,10 @@ def _weight(analysis: Analysis, use: Write, root: Value) -> int | None:
         return 3 if any(each.endswith("Consumer") for each in bases) else None
     if "handler" in scope.marks or PER_REQUEST.search(root.name.title()):
         return None  # It is made for each request.
-    if scope.short.startswith("from_") and not parameters_in(use.inputs) - {root}:
+    others = bool(parameters_in(use.inputs) - {root})
+    if scope.short.startswith("from_") and not others:
         return None  # A loader only tidies what it loads.
     holder = [each for each in (root.name, *use.ref[:-1]) if each not in ITEMS][-1]
-    others = bool(parameters_in(use.inputs) - {root})
     named = bool(_REUSED.fullmatch(holder) or (is_built_once(root) and not use.method and others))
     if (root, ()) in scope.returns or not is_working(scope):
         return None

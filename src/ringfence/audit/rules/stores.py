@@ -55,6 +55,16 @@ class Store:
         return self.symbol.parent if "instance" in self.symbol.marks and not self.of_class else None
 
     @property
+    def passers(self) -> list[Symbol]:
+        """The functions that hand the object on to the writer."""
+        return [node.call.scope for node in self.way.nodes() if node.call] if self.way else []
+
+    @property
+    def keeps_an_argument(self) -> bool:
+        """Whether the value is one of the writer's arguments, whole."""
+        return any(to in self.write.scope.parameters and not ref for to, ref in self.write.same)
+
+    @property
     def is_disguised(self) -> bool:
         """Whether the writer changes it under another name, and so may take it for its own."""
         renamed = self.write.aliased or (self.way and self.write.symbol is not self.symbol)
@@ -73,7 +83,7 @@ class Store:
         """Whether the writer does no work but to keep an argument."""
         scope = self.write.scope
         sets = not (self.ref or is_working(scope) or scope.short in CONSTRUCTORS)
-        return sets and any(to in scope.parameters and not ref for to, ref in self.write.same)
+        return sets and self.keeps_an_argument
 
 
 @dataclass(slots=True, eq=False)

@@ -32,8 +32,8 @@ def may_last(analysis: Analysis, store: Store) -> bool:
     """False for what no request writes, and for an object that each use has to itself."""
     scope, owner = store.write.scope, store.owner
     phases, lifetimes = analysis.phases, analysis.lifetimes
-    passers = [node.call.scope for node in store.way.nodes() if node.call] if store.way else []
-    if "property" in scope.marks or not all(each in phases.serving for each in (scope, *passers)):
+    served = all(each in phases.serving for each in (scope, *store.passers))
+    if "property" in scope.marks or not served:
         return False
     if not owner:
         return store.life > Life.SHORT
@@ -169,7 +169,7 @@ class _Suspect:
         """Whether each instance leaves its argument on a class, for another function to pick up."""
         write, scope, holder = self.write, self.scope, self.symbol.parent
         on_a_class = type(write.root) is Symbol and holder and holder.kind == "class"
-        taken = any(to in scope.parameters and not ref for to, ref in write.same)
+        taken = self.store.keeps_an_argument
         method = taken and scope.parameters[0].kind == "self" and not self.state.is_lazy(write)
         plain = not (self.store.ref or self.store.owner or write.lock)
         return bool(on_a_class and method and plain) and any(
