@@ -106,7 +106,8 @@ def test_nothing_of_one_run_reaches_the_next():
 
     kept = run_blocking(first())
     assert (log, signal.getsignal(signal.SIGUSR1)) == (["task", "generator"], signal.SIG_DFL)
-    assert (run_blocking(second()), held[2].cancelled()) == ((kept, None, None), True)
+    assert (run_blocking(second()), len(log)) == ((kept, None, None), 2)
+    assert held[2].cancelled()
 
 
 def test_a_run_knows_at_once_of_a_connection_that_closed_while_the_loop_stood_still():
